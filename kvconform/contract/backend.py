@@ -1,0 +1,57 @@
+"""A backend: component factories, and one declaration of what they support."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from kvconform.contract.configs import DTYPE_NAMES, Config
+from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    factories: Mapping[str, Callable[..., Any]]
+    """For each component that it supports, a function from a config to a new instance."""
+    device: torch.device
+    mode: Literal["hardware", "interpreted", "emulated"]
+    index_dtype: torch.dtype = torch.int64
+    """The width of the slots that its allocators return."""
+    dtypes: Collection[str] = DTYPE_NAMES
+    page_sizes: Collection[int] | None = None
+    """None stands for every power of two."""
+    keeps_padding_slot: bool = False
+    """Padding writes leave slot 0 unchanged. Only then is slot 0 compared."""
+    strided_indices: bool = False
+    """Index tensors need not be contiguous. Data tensors never need to be."""
+    profile: str = DEFAULT_PROFILE
+    """Whose rules it follows where SGLang's releases differ."""
+    follows_options: bool = False
+    """It also follows a config that sets an option against its profile."""
+    launches: Callable[[], Mapping[str, int]] = dict
+    """How often each of its kernels has been launched in this process."""
+
+    def __post_init__(self) -> None:
+        if self.profile not in PROFILES:
+            raise ValueError(f"unknown profile {self.profile!r}; there are {', '.join(PROFILES)}")
+
+    def create(self, config: Config, **parts: Any) -> Any:
+        """Builds the component that `config` describes. An allocator takes its pool as `kvcache=`."""
+        if reason := self.unsupported(config):
+            raise ValueError(reason)
+        return self.factories[config.component](with_profile(config, self.profile), **parts)
+
+    def unsupported(self, config: Config) -> str | None:
+        """Says why this backend does not take `config`, or gives None if it does."""
+        if config.component not in self.factories:
+            return f"backend {self.name} does not support {config.component}"
+        limits: dict[str, Collection[object] | None] = {"dtype": self.dtypes, "page_size": self.page_sizes}
+        if not self.follows_options:
+            limits |= {name: [PROFILES[self.profile][name]] for name in config.options()}
+        for key, supported in limits.items():
+            value = getattr(config, key, None)
+            if value is not None and supported is not None and value not in supported:
+                return f"backend {self.name} does not support {key} {value}"
+        return None

@@ -1,0 +1,141 @@
+"""Frozen records that describe one component each. Their fields are the `config` keys of a trace."""
+
+from typing import ClassVar, Literal, get_args
+
+import msgspec
+
+DtypeName = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
+
+MergeRule = Literal["tokens", "tokens_per_request", "exact"]
+"""How a paged `need_sort` pool estimates the pages of an extend or a decode, and so when it merges."""
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    component: ClassVar[str]
+
+    def options(self) -> tuple[str, ...]:
+        """The fields that a profile sets, as far as they matter to this config. None leaves one open."""
+        return ()
+
+    def _at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) < least:
+                raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}")
+
+
+class AllocatorConfig(Config, frozen=True, kw_only=True):
+    """`size` counts slots. With `debug`, optimized code checks its calls as the reference always does."""
+
+    size: int
+    page_size: int
+    need_sort: bool = False
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        _check_page_size(self.page_size)
+        self._at_least(self.page_size, "size")
+
+
+class TokenConfig(AllocatorConfig, frozen=True, kw_only=True):
+    component = "allocator.token"
+    page_size: int = 1
+
+    def __post_init__(self) -> None:
+        if self.page_size != 1:
+            raise ValueError(f"page_size of a token allocator must be 1, not {self.page_size}")
+        super().__post_init__()
+
+
+class ExtendingConfig(AllocatorConfig, frozen=True, kw_only=True):
+    """Of an allocator that has `alloc_extend` and `alloc_decode`."""
+
+    merge_rule: MergeRule | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.merge_rule not in (None, *get_args(MergeRule)):
+            raise ValueError(f"merge_rule must be one of {get_args(MergeRule)}, not {self.merge_rule!r}")
+
+    def options(self) -> tuple[str, ...]:
+        return ("merge_rule",) if self.need_sort else ()
+
+
+class PagedConfig(ExtendingConfig, frozen=True, kw_only=True):
+    component = "allocator.paged"
+
+
+class SwaConfig(ExtendingConfig, frozen=True, kw_only=True):
+    """`size` is the full pool's and `size_swa` the window pool's."""
+
+    component = "allocator.swa"
+    size_swa: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(self.page_size, "size_swa")
+
+    def options(self) -> tuple[str, ...]:
+        return super().options() if self.page_size > 1 else ()
+
+
+class ReqToTokenConfig(Config, frozen=True, kw_only=True):
+    """`size` counts request rows, without the padding row."""
+
+    component = "pool.req_to_token"
+    size: int
+    max_context_len: int
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        self._at_least(1, "size", "max_context_len")
+
+
+class KvPoolConfig(Config, frozen=True, kw_only=True):
+    """`size` counts slots, without the reserved page 0."""
+
+    size: int
+    page_size: int
+    dtype: DtypeName
+    layer_num: int
+    start_layer: int = 0
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        _check_page_size(self.page_size)
+        self._at_least(1, "size", "layer_num")
+        self._at_least(0, "start_layer")
+        if self.size % self.page_size:
+            raise ValueError(f"size {self.size} is not a multiple of page_size {self.page_size}")
+        if self.dtype not in DTYPE_NAMES:
+            raise ValueError(f"dtype must be one of {', '.join(DTYPE_NAMES)}, not {self.dtype!r}")
+
+
+class MhaConfig(KvPoolConfig, frozen=True, kw_only=True):
+    """Without `v_head_dim`, V has K's `head_dim`."""
+
+    component = "pool.mha"
+    head_num: int
+    head_dim: int
+    v_head_dim: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "head_num", "head_dim")
+        if self.v_head_dim is not None:
+            self._at_least(1, "v_head_dim")
+
+
+class MlaConfig(KvPoolConfig, frozen=True, kw_only=True):
+    component = "pool.mla"
+    kv_lora_rank: int
+    qk_rope_head_dim: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "kv_lora_rank", "qk_rope_head_dim")
+
+
+def _check_page_size(page_size: int) -> None:
+    if page_size < 1 or page_size.bit_count() != 1:
+        raise ValueError(f"page_size must be a power of two, not {page_size}")

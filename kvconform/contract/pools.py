@@ -1,0 +1,117 @@
+"""The pools' interfaces, with SGLang's names and argument order. No call changes or keeps a tensor argument."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Scale = float | Tensor | None
+"""A finite, positive divisor, as a number or a tensor of one element."""
+
+Cells = tuple[int, slice] | tuple[Tensor, Tensor]
+"""Cells of the request table: a run of one row, or a row and a position for each."""
+
+
+class RequestKv(Protocol):
+    req_pool_idx: int | None
+
+
+class Request(Protocol):
+    @property
+    def kv(self) -> RequestKv: ...
+
+
+class Layer(Protocol):
+    layer_id: int
+
+
+class TransferCounter(Protocol):
+    def wait_until(self, threshold: int, /) -> None:
+        """Returns once the pool's layer of that number, counted from 0, has been loaded."""
+
+
+class ReqToTokenPool(Protocol):
+    """Cell `[r, p]` of `req_to_token` is the slot of token `p` of the request in row `r`. Row 0 is padding."""
+
+    size: int
+    max_context_len: int
+    req_to_token: Tensor
+    req_generation: Tensor
+    free_slots: list[int]
+
+    def available_size(self) -> int: ...
+
+    def alloc_rows(self, need_size: int) -> list[int] | None:
+        """Takes the last rows of the free list, in list order, and adds 1 to their generations."""
+
+    def alloc(self, reqs: Sequence[Request]) -> list[int] | None:
+        """Gives a row to each request that has none, and returns every request's row."""
+
+    def free_rows(self, indices: Sequence[int]) -> None:
+        """Appends the rows to the free list. Their cells stay."""
+
+    def free(self, req: Request) -> None:
+        """Frees the request's row and takes it from the request."""
+
+    def clear(self) -> None:
+        """Resets the free list and the generations. The cells stay."""
+
+    def write(self, indices: Cells, values: Tensor) -> None: ...
+
+    def get_last_loc(self, req_pool_indices: Tensor, prefix_lens: Tensor) -> Tensor:
+        """As int64, the last slot of each prefix, or -1 for an empty one."""
+
+
+class KvPool(Protocol):
+    """Rows are `[tokens, heads, dim]`. Layer ids run from `start_layer` to `end_layer`, both included.
+
+    A write skips rows whose target is slot 0, the padding slot. No other target may repeat. Reads may repeat.
+    """
+
+    size: int
+    page_size: int
+    dtype: torch.dtype
+    store_dtype: torch.dtype
+    layer_num: int
+    start_layer: int
+    end_layer: int
+
+    def set_kv_buffer(
+        self, layer: Layer, loc: Tensor, cache_k: Tensor, cache_v: Any, *, layer_id_override: int | None = None
+    ) -> None:
+        """Stores rows, cast to the pool's dtype. MHA takes `k_scale` and `v_scale` after `cache_v`."""
+
+    def get_key_buffer(self, layer_id: int) -> Tensor:
+        """A view of one layer, in `dtype`. Like every getter, it first waits for the transfer counter."""
+
+    def get_value_buffer(self, layer_id: int) -> Tensor: ...
+
+    def get_kv_buffer(self, layer_id: int) -> tuple[Tensor, Tensor]: ...
+
+    def register_layer_transfer_counter(self, layer_transfer_counter: TransferCounter | None) -> None: ...
+
+    def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
+        """Copies whole slots in every layer. All reads come before all writes."""
+
+    def get_cpu_copy(self, indices: Tensor) -> Any:
+        """A snapshot of these slots in every layer. Its form is the pool's own."""
+
+    def load_cpu_copy(self, kv_cache_cpu: Any, indices: Tensor) -> None:
+        """Writes row `i` of a snapshot to `indices[i]`."""
+
+    def get_contiguous_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
+        """For each buffer: its address, its length in bytes, and the length of one page."""
+
+    def get_kv_size_bytes(self) -> int | tuple[int, int]: ...
+
+
+class MlaPool(KvPool, Protocol):
+    """One row per token: the latent ("nope") part, then the rope part. The value is the latent part."""
+
+    def set_mla_kv_buffer(self, layer: Layer, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor) -> None: ...
+
+    def get_mla_kv_buffer(
+        self, layer: Layer, loc: Tensor, dst_dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Copies of both parts, cast to `dst_dtype` if one is given."""

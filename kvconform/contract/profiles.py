@@ -1,0 +1,26 @@
+"""Where SGLang's releases differ, the rule is an *option*: a config field. A profile gives each its value."""
+
+from typing import TypeVar
+
+import msgspec
+
+from kvconform.contract.configs import Config
+
+C = TypeVar("C", bound=Config)
+
+DEFAULT_PROFILE = "sglang-0.5.19"
+_DEFAULTS = {"merge_rule": "tokens", "c128_slot_rule": "request_row", "dead_side_rule": "joined"}
+
+PROFILES = {
+    "sglang-0.5.0rc1": _DEFAULTS | {"merge_rule": "tokens_per_request"},
+    "sglang-0.5.14": _DEFAULTS | {"c128_slot_rule": "tables"},
+    "sglang-0.5.19": _DEFAULTS,
+    "sglang-0.5.19-ascend": _DEFAULTS | {"merge_rule": "exact"},
+    "sglang-0.5.23": _DEFAULTS | {"dead_side_rule": "segments"},
+}
+
+
+def with_profile(config: C, profile: str) -> C:
+    """Fills in the options that `config` leaves open."""
+    chosen = {name: getattr(config, name) or PROFILES[profile][name] for name in config.options()}
+    return msgspec.structs.replace(config, **chosen)

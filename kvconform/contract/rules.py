@@ -1,0 +1,18 @@
+"""The rules that hold for every component. Each component's own are beside its cases."""
+
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    """One sentence of the contract. The id never changes."""
+
+    id: str
+    text: str
+
+
+COMPLETES = Rule("call.completes", "A legal call raises no error.")
+INPUTS_UNCHANGED = Rule("call.inputs-unchanged", "A call changes neither its inputs nor the memory around them.")
+RESULTS_LAST = Rule("call.results-last", "A result belongs to the caller: later calls do not change it.")
+ILLEGAL_REFUSED = Rule(
+    "call.illegal-refused", "With `debug` on, an illegal call raises IllegalCallError and changes nothing."
+)
