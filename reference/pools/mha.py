@@ -1,0 +1,43 @@
+"""pool.mha: a K buffer and a V buffer per layer."""
+
+from torch import Tensor
+
+from kvconform.contract import MhaConfig
+from kvconform.contract.pools import Layer, Scale
+from kvconform.reference.indices import require
+from kvconform.reference.pools.base import KvPool
+from kvconform.reference.pools.cast import cast
+
+
+class MhaPool(KvPool):
+    def __init__(self, config: MhaConfig) -> None:
+        super().__init__(config)
+        self._k = self._add_buffers(config.head_num, config.head_dim)
+        self._v = self._add_buffers(config.head_num, config.v_head_dim or config.head_dim)
+
+    def set_kv_buffer(
+        self,
+        layer: Layer,
+        loc: Tensor,
+        cache_k: Tensor,
+        cache_v: Tensor,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        layer_id_override: int | None = None,
+    ) -> None:
+        index = self._layer_index(layer.layer_id if layer_id_override is None else layer_id_override)
+        require(cache_k.dtype == cache_v.dtype, f"K is {cache_k.dtype}, but V is {cache_v.dtype}")
+        self._write(
+            loc,
+            (self._k[index], cast(cache_k, self.dtype, k_scale)),
+            (self._v[index], cast(cache_v, self.dtype, v_scale)),
+        )
+
+    def get_key_buffer(self, layer_id: int) -> Tensor:
+        return self._k[self._loaded_layer_index(layer_id)]
+
+    def get_value_buffer(self, layer_id: int) -> Tensor:
+        return self._v[self._loaded_layer_index(layer_id)]
+
+    def get_kv_size_bytes(self) -> tuple[int, int]:
+        return sum(k.nbytes for k in self._k), sum(v.nbytes for v in self._v)
