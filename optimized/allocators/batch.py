@@ -1,0 +1,68 @@
+"""A batch of rows to grow, counted on the host from the `_cpu` copies of their lengths."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvconform.contract.configs import MergeRule
+from kvconform.optimized.checks import check, check_vectors
+from kvconform.optimized.kernels import ExtendPlan, Kernels, Ring
+
+
+class Extend:
+    def __init__(self, prefix_lens: NDArray[np.int64], seq_lens: NDArray[np.int64], page_size: int) -> None:
+        self.prefix_lens = prefix_lens
+        self.new_tokens = seq_lens - prefix_lens
+        self._new_pages = -prefix_lens // page_size - -seq_lens // page_size
+        self.num_tokens = int(self.new_tokens.sum())
+        self.num_pages = int(self._new_pages.sum())
+        self._page_size = page_size
+        self._plan: ExtendPlan | None = None
+
+    def estimate(self, rule: MergeRule | None) -> int:
+        whole, rest = divmod(self.num_tokens, self._page_size)
+        if rule == "tokens_per_request":
+            return (whole + (rest > 0)) * len(self.prefix_lens)
+        return self.num_pages if rule == "exact" else whole + len(self.prefix_lens) + 1
+
+    def launch(self, kernels: Kernels, ring: Ring, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
+        if self._plan is None:  # Both pools of a pair use one upload.
+            counts = np.stack([self.new_tokens, self._new_pages])
+            table = torch.from_numpy(np.vstack([self.prefix_lens, counts.cumsum(axis=1) - counts]))
+            if last_loc.is_cuda:
+                table = table.pin_memory()  # A copy from pageable memory may wait for the stream.
+            prefix_lens, token_starts, page_starts = table.to(last_loc.device, non_blocking=True)
+            self._plan = ExtendPlan(prefix_lens, token_starts, page_starts, self.num_tokens)
+        return kernels.extend(ring, self._plan, last_loc, mapping)
+
+
+class Decode:
+    def __init__(self, seq_lens: Tensor, seq_lens_cpu: NDArray[np.int64], page_size: int) -> None:
+        self._seq_lens = seq_lens
+        self.prefix_lens = seq_lens_cpu - 1
+        self.num_tokens = len(seq_lens_cpu)
+        self.num_pages = self.num_tokens - int(np.count_nonzero(self.prefix_lens & (page_size - 1)))
+
+    def estimate(self, rule: MergeRule | None) -> int:
+        return self.num_pages if rule == "exact" else self.num_tokens
+
+    @cached_property
+    def new_tokens(self) -> NDArray[np.int64]:
+        return np.ones_like(self.prefix_lens)
+
+    def launch(self, kernels: Kernels, ring: Ring, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
+        return kernels.decode(ring, self._seq_lens, last_loc, mapping)
+
+
+Batch = Extend | Decode
+
+
+def host_lengths(lengths: Tensor, lengths_cpu: Tensor, last_loc: Tensor, debug: bool) -> NDArray[np.int64]:
+    check_vectors(lengths, lengths_cpu, last_loc)
+    check(len(lengths), "the batch is empty")
+    if debug:
+        check(torch.equal(lengths.cpu(), lengths_cpu), "a host copy differs from the lengths on the device")
+    return lengths_cpu.numpy().astype(np.int64, copy=False)

@@ -1,0 +1,133 @@
+"""The free pages of one pool."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvconform.contract.configs import AllocatorConfig, ExtendingConfig
+from kvconform.optimized.allocators.batch import Batch
+from kvconform.optimized.checks import check, check_none, check_range, check_unique
+from kvconform.optimized.kernels import Kernels, Ring
+
+
+class FreePages:
+    """A double-ended queue in one device tensor, so a call moves only the pages that it names.
+
+    From `_head` on come `_ready` pages, then `_released` ones, wrapping around. The host keeps those three
+    numbers, and so knows of every lack of room before a launch. Only `need_sort` pools have released pages.
+    A merge sorts them, so it does not matter that they always join at the back.
+    """
+
+    def __init__(
+        self, config: AllocatorConfig, size: int, page_size: int, paged: bool, kernels: Kernels, device: torch.device
+    ) -> None:
+        """`config` is the allocator's, and says how to sort. One allocator's pools may differ in the rest."""
+        self.page_size = page_size
+        self.capacity = size // page_size
+        self._need_sort = config.need_sort
+        self._merge_rule = config.merge_rule if isinstance(config, ExtendingConfig) else None
+        self._paged = paged
+        self._kernels = kernels
+        self._ring = torch.empty(self.capacity, dtype=torch.int64, device=device)
+        self._offsets = torch.arange(page_size, device=device)
+        self.reset()
+
+    def reset(self) -> None:
+        torch.arange(1, self.capacity + 1, out=self._ring)
+        self._head, self._ready, self._released = 0, self.capacity, 0
+
+    def __len__(self) -> int:
+        return self._ready + self._released
+
+    def merge(self) -> None:
+        if self._released:
+            self._ring[: len(self)] = self._entries(self._head, len(self)).sort().values
+            self._head, self._ready, self._released = 0, len(self), 0
+
+    def take(self, num_pages: int) -> Tensor | None:
+        """Every slot of the next pages."""
+        start = self._claim(num_pages, num_pages)
+        if start is None:
+            return None
+        pages = self._entries(start, num_pages)
+        if self.page_size == 1:
+            return pages.clone()
+        return torch.add(self._offsets, pages[:, None], alpha=self.page_size).view(-1)
+
+    def grow(self, batch: Batch, last_loc: Tensor, mapping: Tensor | None = None) -> Tensor | None:
+        start = self._claim(batch.num_pages, batch.estimate(self._merge_rule))
+        if start is None:
+            return None
+        if batch.num_tokens == 0:
+            return self._ring.new_empty(0)
+        return batch.launch(self._kernels, Ring(self._ring, start, self.page_size), last_loc, mapping)
+
+    def release(self, slots: Tensor) -> None:
+        """Frees slots in any order. A paged pool waits for the device here, to learn how many pages they are."""
+        self.release_pages(torch.unique(slots // self.page_size) if self._paged else slots)
+
+    def release_pages(self, pages: Tensor) -> None:
+        if len(pages):
+            self._kernels.release(Ring(self._ring, self._open(len(pages)), 1), pages, 0, len(pages))
+
+    def release_segment(self, slots: Tensor, start_pos: int) -> None:
+        """A piece of a row has a page every `page_size` slots, so the host can count them."""
+        offset, count = self._span(slots, start_pos)
+        self._kernels.release(Ring(self._ring, self._open(count), self.page_size), slots, offset, count)
+
+    def segment_pages(self, slots: Tensor, start_pos: int) -> Tensor:
+        offset, count = self._span(slots, start_pos)
+        pages = self._ring.new_empty(count)
+        self._kernels.release(Ring(pages, 0, self.page_size), slots, offset, count)
+        return pages
+
+    def check_allocated(self, slots: Tensor, held_slots: Sequence[Tensor]) -> None:
+        """For `debug`. A page that a free group holds is no longer the caller's."""
+        pages = slots // self.page_size
+        check_range(pages, 1, self.capacity + 1, "page")
+        gone = torch.cat([self._entries(self._head, len(self)), *(held // self.page_size for held in held_slots)])
+        check_none(torch.isin(pages, gone), slots, "slot {} is already free")
+
+    def check_rows(self, batch: Batch, last_loc: Tensor, held_slots: Sequence[Tensor]) -> None:
+        """For `debug`: each row's last slot fits its length, and no page is continued twice."""
+        offsets = torch.from_numpy(batch.prefix_lens % self.page_size).to(last_loc.device)
+        grows = torch.from_numpy(batch.new_tokens > 0).to(last_loc.device)
+        check((batch.prefix_lens >= 0).all() and (batch.new_tokens >= 0).all(), "a length is too small")
+        check_range(last_loc, -1, (self.capacity + 1) * self.page_size, "last_loc")
+        check_none((last_loc + 1) % self.page_size != offsets, last_loc, "last_loc {} does not fit its length")
+        self.check_allocated(last_loc[offsets > 0], held_slots)
+        check_unique(last_loc[(offsets > 0) & grows] // self.page_size, "continued page")
+
+    def _span(self, slots: Tensor, start_pos: int) -> tuple[int, int]:
+        offset = start_pos % self.page_size
+        return offset, (offset + len(slots) - 1) // self.page_size + 1
+
+    def _claim(self, count: int, estimate: int) -> int | None:
+        """Gives the ring position of `count` pages, which are then no longer free."""
+        if estimate > self._ready:
+            self.merge()
+        if count > self._ready:
+            return None
+        start = self._head
+        self._head = (start + count) % self.capacity
+        self._ready -= count
+        return start
+
+    def _open(self, count: int) -> int:
+        """Gives the ring position at which `count` freed pages are to be written."""
+        check(len(self) + count <= self.capacity, "more pages are freed than are allocated")
+        start = (self._head + len(self)) % self.capacity
+        if self._need_sort:
+            self._released += count
+            return start
+        self._ready += count
+        if self._paged:
+            start = self._head = (self._head - count) % self.capacity
+        return start
+
+    def _entries(self, start: int, count: int) -> Tensor:
+        wrapped = start + count - self.capacity
+        if wrapped <= 0:
+            return self._ring[start : start + count]
+        return torch.cat([self._ring[start:], self._ring[:wrapped]])

@@ -1,0 +1,96 @@
+"""allocator.token and allocator.paged: one pool each."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from kvconform.contract.configs import AllocatorConfig
+from kvconform.contract.pools import KvPool
+from kvconform.optimized.allocators.base import Allocator, drain
+from kvconform.optimized.allocators.batch import Batch
+from kvconform.optimized.allocators.free_pages import FreePages
+from kvconform.optimized.checks import check, check_unique
+from kvconform.optimized.kernels import Kernels
+
+
+class _PlainAllocator(Allocator):
+    _paged: ClassVar[bool]
+
+    def __init__(
+        self, config: AllocatorConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
+    ) -> None:
+        super().__init__(config, device, kvcache)
+        self._pages = FreePages(config, config.size, config.page_size, self._paged, kernels, device)
+        self._held_slots: list[Tensor] = []
+        self._held_segment_pages: list[Tensor] = []
+
+    def clear(self) -> None:
+        self._pages.reset()
+        self._held_slots, self._held_segment_pages, self._grouping = [], [], False
+
+    def available_size(self) -> int:
+        return len(self._pages) * self.page_size
+
+    def alloc(self, need_size: int) -> Tensor | None:
+        num_pages, rest = divmod(need_size, self.page_size)
+        check(num_pages >= 0 and rest == 0, "need_size is not a whole number of pages")
+        return self._pages.take(num_pages)
+
+    def merge_and_sort_free(self) -> None:
+        self._pages.merge()
+
+    def _free(self, slots: Tensor) -> None:
+        if self._grouping:
+            self._held_slots.append(slots.clone())
+        else:
+            self._pages.release(slots)
+
+    def _flush(self) -> None:
+        for slots in drain(self._held_slots):
+            self._pages.release(slots)
+        for pages in drain(self._held_segment_pages):
+            self._pages.release_pages(pages)
+
+    def _held(self) -> list[Tensor]:
+        return self._held_slots + [pages * self.page_size for pages in self._held_segment_pages]
+
+    def _check_free(self, slots: Tensor) -> None:
+        check_unique(slots, "slot")
+        self._pages.check_allocated(slots, self._held())
+
+
+class TokenAllocator(_PlainAllocator):
+    _paged = False
+
+
+class PagedAllocator(_PlainAllocator):
+    _paged = True
+
+    def alloc_extend(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+        num_new_pages: int | None = None,
+    ) -> Tensor | None:
+        batch = self._read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
+        check(num_new_pages in (None, batch.num_pages), "num_new_pages is not what the lengths need")
+        return self._grow(batch, last_loc)
+
+    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
+        return self._grow(self._read_decode(seq_lens, seq_lens_cpu, last_loc), last_loc)
+
+    def _grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
+        if self._debug:
+            self._pages.check_rows(batch, last_loc, self._held())
+        return self._pages.grow(batch, last_loc)
+
+    def _free_segment(self, slots: Tensor, start_pos: int) -> None:
+        if self._grouping:
+            self._held_segment_pages.append(self._pages.segment_pages(slots, start_pos))
+        else:
+            self._pages.release_segment(slots, start_pos)

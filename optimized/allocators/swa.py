@@ -1,0 +1,214 @@
+"""allocator.swa: two sets of free pages and the mapping between them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvconform.contract import SwaConfig
+from kvconform.contract.allocators import Segment
+from kvconform.contract.pools import KvPool
+from kvconform.optimized.allocators.base import Allocator, drain
+from kvconform.optimized.allocators.batch import Batch, Extend
+from kvconform.optimized.allocators.free_pages import FreePages
+from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.kernels import Kernels
+
+
+class SwaAllocator(Allocator):
+    def __init__(
+        self, config: SwaConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
+    ) -> None:
+        super().__init__(config, device, kvcache)
+        page_size = config.page_size
+        self.size, self.size_swa = min(config.size, config.size_swa), config.size_swa
+        self._full = FreePages(config, config.size, page_size, page_size > 1, kernels, device)
+        self._window = FreePages(config, config.size_swa, page_size, page_size > 1, kernels, device)
+        self.full_to_swa_index_mapping = torch.zeros(config.size + page_size + 1, dtype=torch.int64, device=device)
+        self.full_to_swa_index_mapping[-1:].fill_(-1)
+        self._num_slots = (self._full.capacity + 1) * page_size
+        self._peers_by_page = self.full_to_swa_index_mapping[: self._num_slots].view(-1, page_size)
+        self._held_both: list[Tensor] = []
+        self._held_peers: list[Tensor] = []
+        self._held_full: list[Tensor] = []
+
+    def clear(self) -> None:
+        self._full.reset()
+        self._window.reset()
+        self._peers_by_page.zero_()
+        self._held_both, self._held_peers, self._held_full, self._grouping = [], [], [], False
+
+    def full_available_size(self) -> int:
+        return len(self._full) * self.page_size
+
+    def swa_available_size(self) -> int:
+        return len(self._window) * self.page_size
+
+    def available_size(self) -> int:
+        return min(len(self._full), len(self._window)) * self.page_size
+
+    def debug_print(self) -> str:
+        return f"full_available_size={self.full_available_size()} swa_available_size={self.swa_available_size()}"
+
+    def alloc(self, need_size: int) -> Tensor | None:
+        check(self.page_size == 1, "alloc is for page size 1")
+        check(need_size >= 0, "need_size is negative")
+        if not self._fits(need_size, need_size):
+            return None
+        return self._map(self._full.take(need_size), self._window.take(need_size))
+
+    def alloc_extend(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+    ) -> Tensor | None:
+        batch = self._read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
+        return self._grow(batch, last_loc)
+
+    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
+        return self._grow(self._read_decode(seq_lens, seq_lens_cpu, last_loc), last_loc)
+
+    def alloc_extend_swa_tail(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+        swa_tail_len: int,
+    ) -> Tensor | None:
+        batch = self._read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
+        self._check_rows(batch, last_loc)
+        head_len = extend_num_tokens - swa_tail_len
+        check(len(last_loc) == 1, "a tail allocation is for one request")
+        check(head_len >= 0 and swa_tail_len >= 0, "the tail is not within the new tokens")
+        check(not swa_tail_len or (batch.prefix_lens[0] + head_len) % self.page_size == 0, "the tail splits a page")
+        tail = Extend(np.array([0]), np.array([swa_tail_len]), self.page_size)
+        if not self._fits(batch.num_pages, tail.num_pages):
+            return None
+        slots = self._full.grow(batch, last_loc)
+        if swa_tail_len:
+            peers = self._window.grow(tail, last_loc)  # An empty row: last_loc is not used.
+            assert peers is not None
+            self._map(slots, torch.nn.functional.pad(peers, (head_len, 0)))
+        return slots
+
+    def _grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
+        self._check_rows(batch, last_loc)
+        mapping = self.full_to_swa_index_mapping
+        if self._debug:
+            continues = torch.from_numpy(batch.prefix_lens % self.page_size > 0).to(self.device)
+            self._window.check_rows(batch, torch.where(continues, mapping[last_loc], -1), self._held_peers)
+        if not self._fits(batch.num_pages, batch.num_pages):
+            return None
+        return self._map(self._full.grow(batch, last_loc), self._window.grow(batch, last_loc, mapping))
+
+    def _fits(self, full_pages: int, window_pages: int) -> bool:
+        return full_pages <= len(self._full) and window_pages <= len(self._window)
+
+    def _map(self, slots: Tensor | None, peers: Tensor | None) -> Tensor:
+        assert slots is not None
+        assert peers is not None
+        self.full_to_swa_index_mapping.scatter_(0, slots, peers)
+        return slots
+
+    def _free(self, slots: Tensor) -> None:
+        if self._grouping:
+            self._held_both.append(slots.clone())
+        else:
+            self._release_both(slots)
+
+    def free_swa(self, free_index: Tensor) -> None:
+        check_vectors(free_index)
+        if self._debug:
+            check_range(free_index, 0, self._num_slots, "slot")
+            check_unique(free_index[free_index > 0], "slot")
+            self._check_peers(free_index)
+        peers = self._unmap(self._pages_of(free_index))
+        if self._grouping:
+            self._held_peers.append(peers)
+        else:
+            self._window.release(peers)
+
+    def free_full(self, free_index: Tensor) -> None:
+        check_vectors(free_index)
+        self._free_full([free_index])
+
+    def free_full_segments(self, segments: Iterable[Segment]) -> None:
+        self._free_full([slots for slots, _ in self._pieces(segments)])
+
+    def _free_full(self, pieces: list[Tensor]) -> None:
+        if self._debug and pieces:
+            slots = torch.cat(pieces)
+            self._check_full(slots)
+            mapped = self._peers_by_page[slots // self.page_size].any(dim=1)
+            check_none(mapped, slots, "the page of slot {} still has window slots")
+        for slots in pieces:
+            if self._grouping:
+                self._held_full.append(slots.clone())
+            else:
+                self._full.release(slots)
+
+    def _flush(self) -> None:
+        if self._debug and self._held_both:
+            self._check_peers(torch.cat(self._held_both))
+        for slots in drain(self._held_both):
+            self._release_both(slots)
+        for peers in drain(self._held_peers):
+            self._window.release(peers)
+        for slots in drain(self._held_full):
+            self._full.release(slots)
+
+    def _release_both(self, slots: Tensor) -> None:
+        pages = self._pages_of(slots)
+        self._full.release_pages(pages)
+        self._window.release(self._unmap(pages))
+
+    def _pages_of(self, slots: Tensor) -> Tensor:
+        return slots.long() if self.page_size == 1 else torch.unique(slots.long() // self.page_size)
+
+    def _unmap(self, pages: Tensor) -> Tensor:
+        peers = self._peers_by_page[pages]
+        self._peers_by_page.index_fill_(0, pages, 0)
+        return peers[peers > 0]
+
+    def translate_loc_from_full_to_swa(self, kv_indices: Tensor) -> Tensor:
+        if self._debug:
+            check_range(kv_indices, -1, self._num_slots, "slot")
+        return self.full_to_swa_index_mapping[kv_indices]
+
+    def set_full_to_swa_mapping(self, full_indices: Tensor, swa_indices: Tensor) -> None:
+        check_vectors(full_indices, swa_indices)
+        if self._debug:
+            self._check_full(full_indices)
+            self._window.check_allocated(swa_indices[swa_indices != 0], self._held_peers)
+        self._map(full_indices.long(), swa_indices.long())
+
+    def clear_full_to_swa_mapping(self, full_indices: Tensor) -> None:
+        if self._debug:
+            check_range(full_indices, 0, self._num_slots, "slot")
+        self.full_to_swa_index_mapping.index_fill_(0, full_indices.long(), 0)
+
+    def _check_rows(self, batch: Batch, last_loc: Tensor) -> None:
+        check(self.page_size > 1, "extend and decode are for page sizes above 1")
+        if self._debug:
+            self._full.check_rows(batch, last_loc, self._held_both + self._held_full)
+
+    def _check_free(self, slots: Tensor) -> None:
+        self._check_full(slots)
+        self._check_peers(slots)
+
+    def _check_full(self, slots: Tensor) -> None:
+        check_unique(slots, "slot")
+        self._full.check_allocated(slots, self._held_both + self._held_full)
+
+    def _check_peers(self, slots: Tensor) -> None:
+        peers = self._peers_by_page[self._pages_of(slots)]
+        check_unique(peers[peers > 0], "window slot")
+        self._window.check_allocated(peers[peers > 0], self._held_peers)

@@ -1,0 +1,58 @@
+"""The optimized classes over one set of kernels, as a backend."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import metadata
+from typing import Literal
+
+import torch
+
+from kvconform import optimized
+from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.optimized.kernels import Kernels, portable
+
+_CLASSES = {
+    component: cls
+    for family in pkgutil.iter_modules(optimized.__path__, "kvconform.optimized.")
+    if family.ispkg
+    for component, cls in getattr(pkgutil.resolve_name(family.name), "CLASSES", {}).items()
+}
+"""Each subpackage that has components names their classes in `CLASSES`."""
+
+
+def assemble(
+    name: str,
+    kernels: Kernels,
+    device: torch.device,
+    mode: Literal["hardware", "interpreted", "emulated"],
+    launches: Callable[[], Mapping[str, int]] = dict,
+) -> Backend:
+    return Backend(
+        name=name,
+        factories={key: partial(cls, kernels=kernels, device=device) for key, cls in _CLASSES.items()},
+        device=device,
+        mode=mode,
+        keeps_padding_slot=True,
+        strided_indices=True,
+        follows_options=True,
+        launches=launches,
+    )
+
+
+def torch_backend(device: torch.device) -> Backend:
+    return assemble("torch", portable.KERNELS, device, "hardware")
+
+
+def triton_backend(device: torch.device) -> Backend:
+    if device.type not in ("cpu", "cuda"):
+        raise BackendUnavailableError(f"Triton runs on cuda, or interpreted on cpu, but not on {device}")
+    if any(metadata.distributions(name="triton-ascend")):
+        raise BackendUnavailableError("the module triton is triton-ascend here, and stock Triton is needed")
+    try:
+        from kvconform.optimized.kernels import triton
+        from kvconform.optimized.kernels.triton import jit
+    except ImportError as error:
+        raise BackendUnavailableError(f"{error}; install kvconform with the extra [triton]") from error
+    on_gpu = device.type == "cuda"
+    return assemble("triton", triton.KERNELS, device, "hardware" if on_gpu else "interpreted", jit.launches)

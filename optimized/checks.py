@@ -1,0 +1,35 @@
+"""Preconditions. Those that read a tensor wait for its device, so callers run them only with `debug` on."""
+
+import torch
+from torch import Tensor
+
+from kvconform.contract import IllegalCallError
+
+
+def check(condition: object, problem: str) -> None:
+    if not condition:
+        raise IllegalCallError(problem)
+
+
+def check_none(wrong: Tensor, values: Tensor, problem: str) -> None:
+    """`problem` has `{}` where the first wrong value goes."""
+    if wrong.any():
+        raise IllegalCallError(problem.format(values[wrong][0].item()))
+
+
+def check_range(values: Tensor, low: int, stop: int, noun: str) -> None:
+    values = values.long()
+    check_none((values < low) | (values >= stop), values, f"{noun} {{}} is not in [{low}, {stop})")
+
+
+def check_unique(values: Tensor, noun: str) -> None:
+    distinct, counts = torch.unique(values, return_counts=True)
+    check_none(counts > 1, distinct, f"{noun} {{}} is repeated")
+
+
+def check_vectors(*indices: Tensor) -> None:
+    """Reads no data, so it is always on: a kernel must not run past the shortest of its arguments."""
+    for vector in indices:
+        if vector.shape != (indices[0].numel(),) or vector.dtype not in (torch.int64, torch.int32):
+            found = ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in indices)
+            raise IllegalCallError(f"expected integer vectors of one length, got {found}")

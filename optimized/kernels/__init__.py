@@ -1,0 +1,66 @@
+"""The device work of the optimized classes. A backend differs from another in these functions alone.
+
+Every tensor argument may have any strides, and an index tensor may be int32 or int64. Offsets are computed
+in 64 bits. Results are new tensors. No kernel waits for the device, checks bounds, or is called with nothing
+to do.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvconform.contract.pools import Scale
+
+
+class Ring(NamedTuple):
+    """A place in a circular list of pages: entry `i` is `pages[(start + i) % len(pages)]`."""
+
+    pages: Tensor
+    start: int
+    page_size: int
+
+
+class ExtendPlan(NamedTuple):
+    """An extend, summed up on the host. Each tensor is int64, contiguous, and has one entry per request."""
+
+    prefix_lens: Tensor
+    token_starts: Tensor
+    """Where the request's slots start in the result."""
+    page_starts: Tensor
+    """The ring entry of its first new page."""
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class Kernels:
+    extend: Callable[[Ring, ExtendPlan, Tensor, Tensor | None], Tensor]
+    """`(ring, plan, last_loc, mapping)` to int64 slots. With a mapping, rows end at `mapping[last_loc]`."""
+
+    decode: Callable[[Ring, Tensor, Tensor, Tensor | None], Tensor]
+    """`(ring, seq_lens, last_loc, mapping)` to one int64 slot per request."""
+
+    release: Callable[[Ring, Tensor, int, int], None]
+    """`(ring, slots, offset, count)`: writes the `count` pages of a piece of a row to the ring, in row order.
+    The piece starts `offset` slots into its first page."""
+
+    last_loc: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """`(table, rows, lengths)` to int64 `table[row, length - 1]`, or -1 where the length is 0."""
+
+    write_run: Callable[[Tensor, Tensor], None]
+    """`(run, values)`: copies the values into a run of the request table."""
+
+    write_cells: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    """`(table, rows, positions, values)`: sets single cells."""
+
+    store: Callable[[Tensor, Tensor, Tensor, Scale], None]
+    """`(buffer, slots, rows, scale)`: casts `rows[:, i]` and stores it at `buffer[:, slots[i]]`, unless that
+    is slot 0. Both are `[layers, tokens, heads, dim]`. The scale is None if the dtypes are equal."""
+
+    gather: Callable[[Tensor, Tensor, torch.dtype], Tensor]
+    """`(buffer, slots, dtype)` to `buffer[:, slots]`, cast to `dtype`."""
+
+    move: Callable[[Tensor, Tensor, Tensor], None]
+    """`(buffer, targets, sources)`: reads all sources, then stores them at the targets, slot 0 aside."""

@@ -1,0 +1,42 @@
+"""Pages out of the ring and back into it."""
+
+import torch
+from torch import Tensor
+
+from kvconform.optimized.kernels import ExtendPlan, Ring
+
+
+def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
+    """Numbers the new tokens along the request's fresh pages. Those of its partly filled page are negative."""
+    page_size = ring.page_size
+    token = torch.arange(plan.num_tokens, device=last_loc.device)
+    request = torch.searchsorted(plan.token_starts, token, right=True) - 1
+    room = -plan.prefix_lens & (page_size - 1)
+    fresh = token - (plan.token_starts + room)[request]
+    continued = (_last_slots(last_loc, mapping) + 1 + room)[request] + fresh
+    entry = plan.page_starts[request] + (fresh >> (page_size.bit_length() - 1))
+    return torch.where(fresh < 0, continued, _first_slots(ring, entry) + (fresh & (page_size - 1)))
+
+
+def decode(ring: Ring, seq_lens: Tensor, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
+    opens = (seq_lens - 1) & (ring.page_size - 1) == 0
+    return torch.where(opens, _first_slots(ring, opens.cumsum(0) - 1), _last_slots(last_loc, mapping) + 1)
+
+
+def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
+    page_size = ring.page_size
+    one_per_page = torch.cat([slots[:1], slots[page_size - offset :: page_size]]) if offset else slots[::page_size]
+    pages = one_per_page >> (page_size.bit_length() - 1)
+    before_wrap = min(count, len(ring.pages) - ring.start)
+    ring.pages[ring.start : ring.start + before_wrap] = pages[:before_wrap]
+    if before_wrap < count:
+        ring.pages[: count - before_wrap] = pages[before_wrap:]
+
+
+def _first_slots(ring: Ring, entry: Tensor) -> Tensor:
+    """Any entry reads inside the ring, so tokens that open no page need no mask."""
+    return ring.pages[(entry + ring.start) % len(ring.pages)] * ring.page_size
+
+
+def _last_slots(last_loc: Tensor, mapping: Tensor | None) -> Tensor:
+    return last_loc.long() if mapping is None else mapping[last_loc]

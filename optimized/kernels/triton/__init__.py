@@ -1,0 +1,16 @@
+"""The kernels in Triton. They keep to what Triton 3.2 has."""
+
+from kvconform.optimized.kernels import Kernels
+from kvconform.optimized.kernels.triton import pages, rows, table
+
+KERNELS = Kernels(
+    extend=pages.extend,
+    decode=pages.decode,
+    release=pages.release,
+    last_loc=table.last_loc,
+    write_run=table.write_run,
+    write_cells=table.write_cells,
+    store=rows.store,
+    gather=rows.gather,
+    move=rows.move,
+)

@@ -1,0 +1,7 @@
+"""Pools that keep all layers of a buffer in one tensor, so that one launch serves them all."""
+
+from kvconform.optimized.pools.mha import MhaPool
+from kvconform.optimized.pools.mla import MlaPool
+from kvconform.optimized.pools.req_to_token import ReqToTokenPool
+
+CLASSES = {"pool.req_to_token": ReqToTokenPool, "pool.mha": MhaPool, "pool.mla": MlaPool}

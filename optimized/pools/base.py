@@ -1,0 +1,110 @@
+"""What the KV pools share. Each of a pool's blocks is `[layers, slots, heads, dim]`."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from kvconform.contract import IllegalCallError
+from kvconform.contract.configs import DTYPE_NAMES, KvPoolConfig
+from kvconform.contract.pools import Scale, TransferCounter
+from kvconform.optimized.checks import check, check_range, check_unique, check_vectors
+from kvconform.optimized.kernels import Kernels
+
+_DTYPES = frozenset(getattr(torch, name) for name in DTYPE_NAMES)
+
+
+class KvPool(ABC):
+    def __init__(
+        self, config: KvPoolConfig, row_shapes: list[tuple[int, int]], kernels: Kernels, device: torch.device
+    ) -> None:
+        self.size, self.page_size = config.size, config.page_size
+        self.layer_num, self.start_layer = config.layer_num, config.start_layer
+        self.end_layer = self.start_layer + self.layer_num - 1
+        self.dtype: torch.dtype = getattr(torch, config.dtype)
+        self.store_dtype = torch.uint8 if self.dtype.itemsize == 1 else self.dtype
+        self.device = device
+        self._debug = config.debug
+        self._kernels = kernels
+        self._transfer_counter: TransferCounter | None = None
+        layers_and_slots = (self.layer_num, self.size + self.page_size)
+        self._blocks = [
+            torch.zeros(layers_and_slots + row, dtype=self.store_dtype, device=device).view(self.dtype)
+            for row in row_shapes
+        ]
+
+    @abstractmethod
+    def get_key_buffer(self, layer_id: int) -> Tensor: ...
+
+    @abstractmethod
+    def get_value_buffer(self, layer_id: int) -> Tensor: ...
+
+    def get_kv_buffer(self, layer_id: int) -> tuple[Tensor, Tensor]:
+        return self.get_key_buffer(layer_id), self.get_value_buffer(layer_id)
+
+    def register_layer_transfer_counter(self, layer_transfer_counter: TransferCounter | None) -> None:
+        self._transfer_counter = layer_transfer_counter
+
+    def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
+        check_vectors(tgt_loc, src_loc)
+        self._check_slots(src_loc, written=False)
+        self._check_slots(tgt_loc, written=True)
+        if len(tgt_loc):
+            for block in self._blocks:
+                self._kernels.move(block, tgt_loc, src_loc)
+
+    def get_cpu_copy(self, indices: Tensor) -> list[Tensor]:
+        return [rows.cpu() for rows in self._gather(self._blocks, indices, self.dtype)]
+
+    def load_cpu_copy(self, kv_cache_cpu: list[Tensor], indices: Tensor) -> None:
+        fits = len(kv_cache_cpu) == len(self._blocks) and all(rows.dtype == self.dtype for rows in kv_cache_cpu)
+        check(fits, "the backup is from another kind of pool")
+        parts = zip(self._blocks, kv_cache_cpu, strict=True)
+        self._store(indices, *((block, rows.to(self.device), None) for block, rows in parts))
+
+    def get_contiguous_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
+        layers = [layer for block in self._blocks for layer in block]
+        return (
+            [layer.data_ptr() for layer in layers],
+            [layer.nbytes for layer in layers],
+            [layer.stride(0) * layer.itemsize * self.page_size for layer in layers],
+        )
+
+    def _layer(self, layer_id: int) -> slice:
+        if not self.start_layer <= layer_id <= self.end_layer:
+            raise IllegalCallError(f"layer {layer_id} is not in [{self.start_layer}, {self.end_layer}]")
+        return slice(layer_id - self.start_layer, layer_id - self.start_layer + 1)
+
+    def _await_layer(self, layer_id: int) -> slice:
+        layer = self._layer(layer_id)
+        if self._transfer_counter is not None:
+            self._transfer_counter.wait_until(layer.start)
+        return layer
+
+    def _store(self, loc: Tensor, *parts: tuple[Tensor, Tensor, Scale]) -> None:
+        """Each part is `(block, rows, scale)`. All are checked before any is stored."""
+        self._check_slots(loc, written=True)
+        for block, rows, scale in parts:
+            shape = (len(block), len(loc), *block.shape[2:])
+            if rows.shape != shape or rows.dtype not in _DTYPES:
+                raise IllegalCallError(f"expected float rows {shape[1:]}, got {rows.dtype} {tuple(rows.shape[1:])}")
+            if self._debug and scale is not None and rows.dtype != self.dtype:
+                check(0 < torch.as_tensor(scale).float() < math.inf, "a scale must be finite and positive")
+        if len(loc):
+            for block, rows, scale in parts:
+                self._kernels.store(block, loc, rows, None if rows.dtype == self.dtype else scale)
+
+    def _gather(self, blocks: list[Tensor], loc: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        self._check_slots(loc, written=False)
+        check(dtype in _DTYPES, "rows cannot be cast to that dtype")
+        if len(loc) == 0:
+            return [block.new_empty(block[:, :0].shape, dtype=dtype) for block in blocks]
+        return [self._kernels.gather(block, loc, dtype) for block in blocks]
+
+    def _check_slots(self, loc: Tensor, written: bool) -> None:
+        check_vectors(loc)
+        if self._debug:
+            check_range(loc, 0, self.size + self.page_size, "slot")
+            if written:
+                check_unique(loc[loc > 0], "target slot")

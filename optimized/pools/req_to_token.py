@@ -1,0 +1,107 @@
+"""pool.req_to_token: the cells on the device, the free rows on the host."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvconform.contract import IllegalCallError, ReqToTokenConfig
+from kvconform.contract.pools import Cells, Request
+from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.kernels import Kernels
+
+
+class ReqToTokenPool:
+    def __init__(self, config: ReqToTokenConfig, kernels: Kernels, device: torch.device) -> None:
+        self.size, self.max_context_len, self.device = config.size, config.max_context_len, device
+        self._debug = config.debug
+        self._kernels = kernels
+        self.req_to_token = torch.zeros((self.size + 1, self.max_context_len), dtype=torch.int32, device=device)
+        self.req_generation = torch.zeros(self.size + 1, dtype=torch.int64)
+        self.clear()
+
+    def clear(self) -> None:
+        self.free_slots = [*range(1, self.size + 1)]
+        self.req_generation.zero_()
+
+    def available_size(self) -> int:
+        return len(self.free_slots)
+
+    def alloc_rows(self, need_size: int) -> list[int] | None:
+        check(need_size >= 0, "need_size is negative")
+        if need_size > len(self.free_slots):
+            return None
+        tail = slice(len(self.free_slots) - need_size, None)
+        rows = self.free_slots[tail]
+        del self.free_slots[tail]
+        self.req_generation.numpy()[rows] += 1
+        return rows
+
+    def alloc(self, reqs: Sequence[Request]) -> list[int] | None:
+        kept = [req.kv.req_pool_idx for req in reqs]
+        if self._debug:
+            check(len(set(map(id, reqs))) == len(reqs), "a request is repeated")
+            self._check_allocated([row for row in kept if row is not None])
+        taken = self.alloc_rows(kept.count(None))
+        if taken is None:
+            return None
+        fresh = iter(taken)
+        rows = [next(fresh) if row is None else row for row in kept]
+        for req, row in zip(reqs, rows, strict=True):
+            req.kv.req_pool_idx = row
+        return rows
+
+    def free_rows(self, indices: Sequence[int]) -> None:
+        if self._debug:
+            self._check_allocated(indices)
+        self.free_slots.extend(indices)
+
+    def free(self, req: Request) -> None:
+        if req.kv.req_pool_idx is None:
+            raise IllegalCallError("the request holds no row")
+        self.free_rows([req.kv.req_pool_idx])
+        req.kv.req_pool_idx = None
+
+    def write(self, indices: Cells, values: Tensor) -> None:
+        if self._debug:
+            check_range(values, -(1 << 31), 1 << 31, "value")
+        rows, positions = indices
+        if isinstance(rows, int) and isinstance(positions, slice):
+            self._write_run(rows, positions, values)
+        elif isinstance(rows, Tensor) and isinstance(positions, Tensor):
+            self._write_cells(rows, positions, values)
+        else:
+            raise IllegalCallError("indices are neither (row, slice) nor (rows, positions)")
+
+    def _write_run(self, row: int, positions: slice, values: Tensor) -> None:
+        check(0 <= row <= self.size, "the row is outside the table")
+        ends = (positions.start or 0, positions.stop or 0)
+        check(min(ends) >= 0 and max(ends) <= self.max_context_len, "the run is outside the row")
+        run = self.req_to_token[row, positions]
+        check_vectors(run, values)
+        if len(run):
+            self._kernels.write_run(run, values)
+
+    def _write_cells(self, rows: Tensor, positions: Tensor, values: Tensor) -> None:
+        check_vectors(rows, positions, values)
+        if self._debug:
+            check_range(rows, 0, self.size + 1, "row")
+            check_range(positions, 0, self.max_context_len, "position")
+            check_unique(rows.long() * self.max_context_len + positions, "flat cell")
+        if len(rows):
+            self._kernels.write_cells(self.req_to_token, rows, positions, values)
+
+    def get_last_loc(self, req_pool_indices: Tensor, prefix_lens: Tensor) -> Tensor:
+        check_vectors(req_pool_indices, prefix_lens)
+        if self._debug:
+            check_range(req_pool_indices, 0, self.size + 1, "row")
+            check_range(prefix_lens, 0, self.max_context_len + 1, "length")
+        if len(prefix_lens) == 0:
+            return prefix_lens.new_empty(0, dtype=torch.int64)
+        return self._kernels.last_loc(self.req_to_token, req_pool_indices, prefix_lens)
+
+    def _check_allocated(self, rows: Sequence[int]) -> None:
+        named = torch.tensor(rows, dtype=torch.int64)
+        check_range(named, 1, self.size + 1, "row")
+        check_unique(named, "row")
+        check_none(torch.isin(named, torch.tensor(self.free_slots)), named, "row {} is already free")
