@@ -1,0 +1,1 @@
+"""Runs, compares, shrinks and reports. It knows no component and no backend."""

@@ -1,0 +1,67 @@
+"""What a component tells the engine about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol
+
+import msgspec
+
+from kvconform.contract import Backend
+from kvconform.contract.configs import Config
+from kvconform.contract.rules import Rule
+from kvconform.engine.context import Context
+from kvconform.engine.values import Value
+
+if TYPE_CHECKING:
+    from kvconform.engine.scenario import Call, Step
+
+Int = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
+"""A slot, length or row in a trace. Each must fit the request table's int32."""
+
+State = Mapping[str, Value]
+
+
+class Operation(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One concrete call. Its fields are the `args` of a trace step."""
+
+    op: ClassVar[str]
+    rule: ClassVar[Rule]
+    returns: ClassVar[bool] = False
+
+    def run(self, subject: Any, context: Context) -> Value:
+        raise NotImplementedError
+
+
+class Invariants(Protocol):
+    def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
+        """Sees each legal step of one run, as the candidate made it. Raises BrokenRuleError."""
+
+
+class Component(ABC):
+    def __init__(self, config_type: type[Config], operations: Sequence[type[Operation]]) -> None:
+        self.name = config_type.component
+        self.config_type = config_type
+        self.operations = {operation.op: operation for operation in operations}
+
+    @abstractmethod
+    def check_size(self, config: Any) -> None:
+        """Raises BadInputError for a config from a file that is too large to run."""
+
+    @abstractmethod
+    def fill(self, subject: Any, config: Any, seed: int) -> None:
+        """Writes the pattern of `seed` to the buffers, so that a stray write or a missing one shows."""
+
+    @abstractmethod
+    def observe(self, subject: Any, config: Any, backend: Backend) -> State:
+        """Copies of everything that the contract lets a caller see."""
+
+    @abstractmethod
+    def invariants(self, config: Any) -> Invariants: ...
+
+    @abstractmethod
+    def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
+        """The rule that this operation broke if an observation, or the "result", differs at this index."""
+
+    def loosen(self, calls: Sequence["Call"]) -> Sequence["Step"]:
+        """Turns the calls of a run into steps that stay legal, as far as can be, when others are deleted."""
+        return [call.unchecked() for call in calls]

@@ -1,0 +1,46 @@
+"""JSON Lines files, plain or gzipped, read within fixed limits."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from kvconform.engine.errors import BadInputError
+
+T = TypeVar("T")
+
+MAX_BYTES = 1 << 28
+MAX_LINES = 1 << 20
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, each with its number."""
+    number, room = None, MAX_BYTES
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            number = 1
+            while line := file.readline(room + 1):
+                room -= len(line)
+                if room < 0 or number > MAX_LINES:
+                    raise BadInputError(f"past the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES} lines", number)
+                if text := line.decode("utf-8-sig").strip():
+                    yield number, text
+                number += 1
+    except UnicodeDecodeError as error:
+        raise BadInputError("not UTF-8 text (the name of a gzipped file must end in .gz)", number) from error
+    except EOFError as error:
+        raise BadInputError("the file is truncated", number) from error
+    except (OSError, zlib.error) as error:
+        raise BadInputError(f"cannot be read: {getattr(error, 'strerror', None) or error}", number) from error
+
+
+def parse(number: int, text: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError as error:
+        raise BadInputError(str(error), number) from error
+    except RecursionError as error:
+        raise BadInputError("the JSON is nested too deeply", number) from error

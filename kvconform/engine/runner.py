@@ -1,0 +1,194 @@
+"""The one runner: a scenario on the reference and on a candidate, in lockstep, up to the first difference."""
+
+import traceback
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from kvconform.contract import Backend, IllegalCallError, rules
+from kvconform.contract.profiles import with_profile
+from kvconform.contract.rules import Rule
+from kvconform.engine.component import Operation, State
+from kvconform.engine.context import Context
+from kvconform.engine.errors import BadInputError, BrokenRuleError, Difference
+from kvconform.engine.scenario import Call, Scenario
+from kvconform.engine.values import Value, difference, within
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """It showed at the last call of its run."""
+
+    rule: Rule
+    difference: Difference
+    in_reference: bool
+    """The reference differs from a story or a trace, so no candidate is to blame."""
+
+
+@dataclass
+class Run:
+    scenario: Scenario
+    calls: list[Call] = field(default_factory=list)
+    """Those made, with the reference's results. The last one of a failed run has its observations too."""
+    steps_played: int = 0
+    failure: Failure | None = None
+
+
+def run(scenario: Scenario, reference: Backend, candidate: Backend | None) -> Run:
+    """Without a candidate, only the reference is held against what the steps expect.
+
+    Raises BadInputError if the scenario is illegal. The reference makes each call first, so that call never
+    reaches the candidate.
+    """
+    outcome = Run(replace(scenario, config=with_profile(scenario.config, (candidate or reference).profile)))
+    session = _Session(outcome, reference, candidate)
+    try:
+        for step in scenario.steps:
+            outcome.steps_played += 1
+            step.play(session)
+        session.check_earlier_results()
+    except BrokenRuleError as broken:
+        outcome.failure = Failure(broken.rule, broken.difference, isinstance(broken, _RecordDiffersError))
+        outcome.calls[-1] = replace(outcome.calls[-1], state=session.state)
+    return outcome
+
+
+class _RecordDiffersError(BrokenRuleError):
+    pass
+
+
+class _Side:
+    """One implementation of the scenario's component."""
+
+    def __init__(self, scenario: Scenario, backend: Backend) -> None:
+        self._scenario, self._backend = scenario, backend
+        self.subject = backend.create(scenario.config)
+        self.context = Context(scenario.config, backend.device, scenario.indices)
+        if scenario.fill is not None:
+            scenario.component.fill(self.subject, scenario.config, scenario.fill)
+        self.state = self._observe()
+
+    def _observe(self) -> State:
+        return self._scenario.component.observe(self.subject, self._scenario.config, self._backend)
+
+    def perform(self, call: Call) -> Value:
+        """Gives the result, or the IllegalCallError of a call that owes one."""
+        self.context.name = call.name
+        try:
+            result = call.operation.run(self.subject, self.context)
+        except IllegalCallError as error:
+            if not call.illegal:
+                raise
+            result = error
+        if changed := self.context.changed_input():
+            raise BrokenRuleError(rules.INPUTS_UNCHANGED, changed)
+        self.context.reuse_inputs()
+        self.state = self._observe()
+        return result
+
+
+class _Session:
+    def __init__(self, outcome: Run, reference: Backend, candidate: Backend | None) -> None:
+        self._scenario, self._calls = outcome.scenario, outcome.calls
+        self.config = self._scenario.config
+        self._reference = _Side(self._scenario, reference)
+        self.state = self._reference.state
+        self._backend = candidate
+        self._candidate: _Side | None = None
+        self._invariants = self._scenario.component.invariants(self.config)
+        self._results: list[tuple[int, Value, Value]] = []
+        self._memory: dict[type, Any] = {}
+
+    def memory(self, kind: type[T]) -> T:
+        if kind not in self._memory:
+            self._memory[kind] = kind()
+        return cast(T, self._memory[kind])
+
+    def call(self, operation: Operation, name: str | None = None) -> Value:
+        return self.perform(Call(operation, name=name))
+
+    def perform(self, call: Call) -> Value:
+        self._calls.append(replace(call.unchecked(), line=call.line))
+        try:
+            due = self._perform_on_reference(call)
+        except (BadInputError, msgspec.ValidationError) as error:
+            raise BadInputError(f"{call.operation.op}: {error}", call.line) from error
+        except IllegalCallError as error:
+            raise BadInputError(f"illegal call of {call.operation.op}: {error}", call.line) from error
+        # Only with `debug` on does an optimized implementation owe an error.
+        if self._backend is not None and (not call.illegal or getattr(self.config, "debug", False)):
+            self._perform_on_candidate(self._backend, call, due)
+        return due
+
+    def _perform_on_reference(self, call: Call) -> Value:
+        before = self.state
+        due = self._reference.perform(call)
+        self.state = self._reference.state
+        if call.operation.returns and not call.illegal:
+            self._calls[-1] = replace(self._calls[-1], returns=due)
+        if unknown := call.state.keys() - self.state.keys():
+            raise BadInputError(f"unknown observation {min(unknown)!r}; there are {', '.join(self.state)}")
+        try:
+            if call.illegal:
+                _check_refusal(due, before, self.state)
+            elif call.returns is not msgspec.UNSET and (found := difference(call.returns, due)):
+                raise BrokenRuleError(self._blame(call, "result", found), within("result", found))
+            self._compare_state(call, call.state, self.state)
+        except BrokenRuleError as broken:
+            raise _RecordDiffersError(broken.rule, broken.difference) from None
+        return due
+
+    def _perform_on_candidate(self, backend: Backend, call: Call, due: Value) -> None:
+        try:
+            # Built here, so that a constructor that raises fails a step and leaves a trace to replay.
+            self._candidate = self._candidate or _Side(self._scenario, backend)
+            before = self._candidate.state
+            seen = self._candidate.perform(call)
+        except BrokenRuleError:
+            raise
+        except Exception as error:
+            raise BrokenRuleError(rules.COMPLETES, _raised(error)) from error
+        after = self._candidate.state
+        if call.illegal:
+            _check_refusal(seen, before, after)
+            return
+        if found := difference(due, seen, backend.index_dtype):
+            raise BrokenRuleError(self._blame(call, "result", found), within("result", found))
+        self._compare_state(call, {name: self.state[name] for name in after}, after)
+        self._invariants.check(call.operation, call.name, seen, before, after)
+        self._results.append((len(self._calls), due, seen))
+
+    def check_earlier_results(self) -> None:
+        if self._backend is not None:
+            for number, due, seen in self._results:
+                if found := difference(due, seen, self._backend.index_dtype):
+                    raise BrokenRuleError(rules.RESULTS_LAST, within(f"result of step {number}", found))
+
+    def _compare_state(self, call: Call, due: State, seen: State) -> None:
+        for name in due:
+            if found := difference(due[name], seen[name]):
+                raise BrokenRuleError(self._blame(call, name, found), within(name, found))
+
+    def _blame(self, call: Call, name: str, found: Difference) -> Rule:
+        return self._scenario.component.blame(self.config, call.operation, name, found.index)
+
+
+def _check_refusal(result: Value, before: State, after: State) -> None:
+    if not isinstance(result, IllegalCallError):
+        raise BrokenRuleError(rules.ILLEGAL_REFUSED, Difference("the call", "IllegalCallError", "no error"))
+    if found := difference(before, after):
+        raise BrokenRuleError(rules.ILLEGAL_REFUSED, found)
+
+
+def _raised(error: Exception) -> Difference:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error).split())
+    return Difference(
+        f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}",
+        "no error",
+        f"{type(error).__name__}: {message[:300]}",
+    )

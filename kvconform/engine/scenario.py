@@ -1,0 +1,91 @@
+"""Scenarios, their steps, and the cases that name them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, Literal, Protocol, TypeVar, get_args
+
+import msgspec
+
+from kvconform.contract import Backend
+from kvconform.engine.component import Component, Operation, State
+from kvconform.engine.context import IndexForm
+from kvconform.engine.values import Value
+
+T = TypeVar("T")
+
+Level = Literal["smoke", "standard", "deep"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+
+class Session(Protocol):
+    """A run in progress, as a step sees it. Results and observations are the reference's."""
+
+    config: Any
+    state: State
+
+    def perform(self, call: "Call") -> Value: ...
+
+    def call(self, operation: Operation, name: str | None = None) -> Value: ...
+
+    def memory(self, kind: type[T]) -> T:
+        """This run's one instance of `kind`, where steps note what they hold."""
+
+
+class Step(Protocol):
+    def play(self, session: Session) -> None: ...
+
+
+class Move(msgspec.Struct, frozen=True):
+    """A step in a caller's terms ("free request 3 from token 8"), which works out its own concrete calls.
+
+    The shrinker deletes moves, deletes items of their lists, lowers their numbers and resets fields to their
+    defaults. So a move must cope with any of that, if only by doing nothing.
+    """
+
+    def play(self, session: Session) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Call:
+    """A concrete step, with what a story or a trace says that it must give."""
+
+    operation: Operation
+    returns: Value = msgspec.UNSET
+    state: Mapping[str, Value] = field(default_factory=dict)
+    name: str | None = None
+    illegal: bool = False
+    line: int | None = None
+
+    def play(self, session: Session) -> None:
+        session.perform(self)
+
+    def unchecked(self) -> "Call":
+        return Call(self.operation, name=self.name, illegal=self.illegal)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    component: Component
+    config: Any
+    steps: Sequence[Step]
+    fill: int | None = None
+    indices: IndexForm = field(default_factory=IndexForm)
+
+    def unsupported(self, backend: Backend) -> str | None:
+        if self.indices.stride != 1 and not backend.strided_indices:
+            return f"backend {backend.name} does not support strided indices"
+        return backend.unsupported(self.config)
+
+
+@dataclass(frozen=True)
+class Case:
+    """The id is the same in every release and on every machine. The seed changes only a case's random draws."""
+
+    id: str
+    level: Level
+    build: Callable[[Random], Scenario]
+
+    def scenario(self, seed: int) -> Scenario:
+        return self.build(Random(f"{seed} {self.id}"))

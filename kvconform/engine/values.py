@@ -1,0 +1,161 @@
+"""Results and observations, and the first place where two of them differ.
+
+A value is plain JSON data, a tensor in one of the wrappers here, or a dict of values. A wrapper knows how a
+trace writes the tensor, and what to call each element.
+"""
+
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from kvconform.engine.errors import Difference
+from kvconform.engine.tensors import TensorDigest, TensorRecord, bits, dtype_name
+
+Value = Any
+Int64 = msgspec.Meta(ge=-(2**63), le=2**63 - 1)
+
+
+def _element(*index: int) -> str:
+    return f"element {', '.join(map(str, index))}"
+
+
+@dataclass(frozen=True, eq=False)
+class Array(ABC):
+    tensor: Tensor
+    place: Callable[..., str] = _element
+    """From an element's index to words for it."""
+
+    @abstractmethod
+    def show(self, element: Tensor) -> str: ...
+
+    @abstractmethod
+    def to_json(self, digest: bool) -> Any: ...
+
+    @abstractmethod
+    def differs_from_record(self, recorded: Any) -> Difference | None:
+        """Raises msgspec.ValidationError if `recorded` is not a value of this kind."""
+
+    def due_dtype(self, index_dtype: torch.dtype) -> torch.dtype:
+        return self.tensor.dtype
+
+    def differs_from(self, seen: Tensor, index_dtype: torch.dtype) -> Difference | None:
+        due, seen = self.tensor.to(self.due_dtype(index_dtype)), seen.cpu()
+        if (due.dtype, due.shape) != (seen.dtype, seen.shape):
+            return Difference("dtype and shape", _describe(due), _describe(seen))
+        if torch.equal(bits(due), bits(seen)):
+            return None
+        index = tuple((bits(due) != bits(seen)).nonzero()[0].tolist())
+        return Difference(self.place(*index), self.show(due[index]), self.show(seen[index]), index)
+
+
+@dataclass(frozen=True, eq=False)
+class Indices(Array):
+    """Integers, written as a list."""
+
+    page_size: int | None = None
+    """Given if they are slots."""
+    declared_width: bool = False
+    """They have the backend's index width, and not the reference's."""
+
+    def show(self, element: Tensor) -> str:
+        number = int(element)
+        if self.page_size is None or number < 0:
+            return str(number)
+        return f"slot {number} (page {number // self.page_size}, offset {number % self.page_size})"
+
+    def due_dtype(self, index_dtype: torch.dtype) -> torch.dtype:
+        return index_dtype if self.declared_width else self.tensor.dtype
+
+    def to_json(self, digest: bool) -> Any:
+        return self.tensor.tolist()
+
+    def differs_from_record(self, recorded: Any) -> Difference | None:
+        numbers = msgspec.convert(recorded, list[Annotated[int, Int64]])
+        due = replace(self, tensor=torch.tensor(numbers, dtype=torch.int64))
+        return due.differs_from(self.tensor.long(), torch.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Mapping(Indices):
+    """A table that is mostly zeros, written as the `[key, value]` pairs whose value is above 0."""
+
+    def to_json(self, digest: bool) -> Any:
+        keys = (self.tensor > 0).nonzero()[:, 0]
+        return torch.stack([keys, self.tensor[keys]], dim=1).tolist()
+
+    def differs_from_record(self, recorded: Any) -> Difference | None:
+        due, seen = dict(msgspec.convert(recorded, list[tuple[int, int]])), dict(self.to_json(digest=False))
+        if due == seen:
+            return None
+        key = min(key for key in due | seen if due.get(key) != seen.get(key))
+        return Difference(self.place(key), str(due.get(key, "no entry")), str(seen.get(key, "no entry")))
+
+
+@dataclass(frozen=True, eq=False)
+class Data(Array):
+    """Anything that is compared by its bytes, written in full or as a hash."""
+
+    def show(self, element: Tensor) -> str:
+        if not element.is_floating_point():
+            return str(int(element))
+        size = element.dtype.itemsize
+        return f"bits 0x{int(bits(element)) % 256**size:0{2 * size}x} ({float(element):.9g})"
+
+    def to_json(self, digest: bool) -> Any:
+        return msgspec.to_builtins((TensorDigest if digest else TensorRecord).of(self.tensor))
+
+    def differs_from_record(self, recorded: Any) -> Difference | None:
+        if isinstance(recorded, dict) and "sha256" in recorded:
+            digest = msgspec.convert(recorded, TensorDigest)
+            due = msgspec.structs.asdict(digest) | {"sha256": digest.sha256.lower()}
+            return difference(due, self.to_json(digest=True))
+        due_tensor = msgspec.convert(recorded, TensorRecord).tensor()
+        return replace(self, tensor=due_tensor).differs_from(self.tensor, torch.int64)
+
+
+def difference(due: Value, seen: Value, index_dtype: torch.dtype = torch.int64) -> Difference | None:
+    """`due` is a value, or what a trace recorded of one."""
+    if isinstance(seen, Array) and isinstance(seen.tensor, Tensor) and due is not None:
+        if isinstance(due, Array):
+            return due.differs_from(seen.tensor, index_dtype)
+        return seen.differs_from_record(due)
+    if isinstance(due, dict) and isinstance(seen, dict) and due.keys() == seen.keys():
+        parts = [(key, due[key], seen[key]) for key in due]
+    elif isinstance(due, list) and isinstance(seen, list) and len(due) == len(seen):
+        parts = [(_element(at), *pair) for at, pair in enumerate(zip(due, seen, strict=True))]
+    elif type(due) is type(seen) and due == seen:
+        return None
+    else:
+        return Difference("", _describe(due), _describe(seen))
+    for name, due_part, seen_part in parts:
+        if found := difference(due_part, seen_part, index_dtype):
+            return within(name, found)
+    return None
+
+
+def within(name: str, found: Difference) -> Difference:
+    return replace(found, where=f"{name}, {found.where}" if found.where else name)
+
+
+def to_json(value: Value, digest: bool = False) -> Any:
+    if isinstance(value, Array):
+        return value.to_json(digest)
+    if isinstance(value, dict):
+        return {key: to_json(part, digest) for key, part in value.items()}
+    return value
+
+
+def _describe(value: Value) -> str:
+    if isinstance(value, Array):
+        return _describe(value.tensor)
+    if isinstance(value, Tensor):
+        return f"{dtype_name(value.dtype)} tensor of shape {list(value.shape)}"
+    if isinstance(value, list):
+        return f"list of {len(value)}: {reprlib.repr(value)}"
+    return "None (a refusal)" if value is None else reprlib.repr(value)
