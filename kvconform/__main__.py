@@ -1,0 +1,3 @@
+from kvconform.cli import main
+
+raise SystemExit(main())

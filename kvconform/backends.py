@@ -1,0 +1,57 @@
+"""Backends by name."""
+
+import pkgutil
+from collections.abc import Callable
+
+import torch
+
+from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.optimized.backend import torch_backend, triton_backend
+from kvconform.reference.backend import REFERENCE
+
+_BUILT_IN: dict[str, Callable[[torch.device], Backend]] = {
+    "reference": lambda device: REFERENCE,
+    "torch": torch_backend,
+    "triton": triton_backend,
+}
+NAMES = tuple(_BUILT_IN)
+OPTIMIZED = tuple(name for name in NAMES if name != "reference")
+
+
+def load_backend(name: str, device: str | None = None) -> Backend:
+    """Gives a built-in backend, or the one at `module:attribute`. Raises BackendUnavailableError if it cannot.
+
+    The attribute is a Backend, or a function from a `torch.device` to one. Without `device`, that is a GPU if
+    there is one and the CPU if not. The reference is always on the CPU.
+    """
+    if name not in _BUILT_IN and ":" not in name:
+        raise BackendUnavailableError(f"unknown backend; use {', '.join(NAMES)} or module:attribute")
+    try:
+        # The module comes first: importing it may be what registers the device with torch.
+        found = _BUILT_IN.get(name) or pkgutil.resolve_name(name)
+        chosen = _open_device(device)
+        backend = found(chosen) if callable(found) else found
+    except BackendUnavailableError:
+        raise
+    except Exception as error:
+        raise BackendUnavailableError(f"{type(error).__name__}: {error}") from error
+    if not isinstance(backend, Backend):
+        raise BackendUnavailableError(f"it gives a {type(backend).__name__}, not a Backend")
+    if device is not None and not callable(found) and not _is_on(backend.device, chosen):
+        raise BackendUnavailableError(f"it is built for {backend.device}, not {device}")
+    return backend
+
+
+def _is_on(device: torch.device, wanted: torch.device) -> bool:
+    return device.type == wanted.type and wanted.index in (None, device.index or 0)
+
+
+def _open_device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=name).cpu()
+    except Exception as error:  # Each device type has its own way to fail.
+        cause = str(error).partition("\n")[0]
+        raise BackendUnavailableError(f"device {name} cannot be used here: {cause}") from error
+    return torch.device(name)
