@@ -69,7 +69,7 @@ def _run(options: list[str]) -> int:
     package = Path(__file__).parent
     suite = package / "conformance"
     # Its own settings and root: the folder's pytest files play no part, and node ids are those of a checkout.
-    settings = ["-c", str(suite / "pytest.ini"), "--rootdir", str(package), "-p", "kvconform.plugin"]
+    settings = ["-c", str(suite / "run.ini"), "--rootdir", str(package), "-p", "kvconform.plugin"]
     return int(pytest.main([str(suite), *settings, *options]))
 
 

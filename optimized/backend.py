@@ -35,6 +35,7 @@ def assemble(
         mode=mode,
         keeps_padding_slot=True,
         strided_indices=True,
+        checks_calls=True,
         follows_options=True,
         launches=launches,
     )

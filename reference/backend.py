@@ -19,5 +19,6 @@ REFERENCE = Backend(
     mode="hardware",
     keeps_padding_slot=True,
     strided_indices=True,
+    checks_calls=True,
     follows_options=True,
 )

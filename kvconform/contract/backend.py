@@ -26,6 +26,8 @@ class Backend:
     """Padding writes leave slot 0 unchanged. Only then is slot 0 compared."""
     strided_indices: bool = False
     """Index tensors need not be contiguous. Data tensors never need to be."""
+    checks_calls: bool = False
+    """With `debug` on in its config, a component refuses illegal calls."""
     profile: str = DEFAULT_PROFILE
     """Whose rules it follows where SGLang's releases differ."""
     follows_options: bool = False
@@ -48,6 +50,8 @@ class Backend:
         if config.component not in self.factories:
             return f"backend {self.name} does not support {config.component}"
         limits: dict[str, Collection[object] | None] = {"dtype": self.dtypes, "page_size": self.page_sizes}
+        if not self.checks_calls:
+            limits["debug"] = [False]
         if not self.follows_options:
             limits |= {name: [PROFILES[self.profile][name]] for name in config.options()}
         for key, supported in limits.items():

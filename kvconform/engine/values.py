@@ -8,7 +8,7 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import torch
@@ -27,6 +27,9 @@ def _element(*index: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Array(ABC):
+    exact: ClassVar[bool] = True
+    """False for a kind that is compared within a bound. The summary counts those steps apart."""
+
     tensor: Tensor
     place: Callable[..., str] = _element
     """From an element's index to words for it."""
@@ -141,6 +144,12 @@ def difference(due: Value, seen: Value, index_dtype: torch.dtype = torch.int64) 
 
 def within(name: str, found: Difference) -> Difference:
     return replace(found, where=f"{name}, {found.where}" if found.where else name)
+
+
+def is_exact(value: Value) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_exact, value.values()))
+    return not isinstance(value, Array) or value.exact
 
 
 def to_json(value: Value, digest: bool = False) -> Any:

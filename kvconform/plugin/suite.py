@@ -14,6 +14,7 @@ from kvconform.engine.report import describe_failure, save_failure
 from kvconform.engine.runner import Run, run
 from kvconform.engine.scenario import LEVELS, Case
 from kvconform.engine.shrink import shrink
+from kvconform.engine.values import is_exact
 from kvconform.reference.backend import REFERENCE
 
 FIRST_SHRINK_SECONDS = 30
@@ -53,6 +54,7 @@ class Suite:
         launched_before = Counter(backend.launches())
         outcome = run(scenario, REFERENCE, backend)
         properties.append(("steps", len(outcome.calls)))
+        properties.append(("inexact_steps", sum(not is_exact(call.returns) for call in outcome.calls)))
         properties.append(("launches", dict(Counter(backend.launches()) - launched_before)))
         if outcome.failure is not None:
             pytest.fail("\n".join(self._report(name, case, outcome)), pytrace=False)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import pytest
 
@@ -14,6 +15,7 @@ class _Tally:
     outcomes: Counter[str] = field(default_factory=Counter)
     launches: Counter[str] = field(default_factory=Counter)
     steps: int = 0
+    inexact_steps: int = 0
 
 
 class Summary:
@@ -22,13 +24,13 @@ class Summary:
         self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        counted = dict(report.user_properties)
+        counted: dict[str, Any] = dict(report.user_properties)
         if report.when == "call" and "backend" in counted:
-            tally = self._tallies[str(counted["backend"])]
+            tally = self._tallies[counted["backend"]]
             tally.outcomes[report.outcome] += 1
-            if isinstance(steps := counted.get("steps"), int) and isinstance(launches := counted["launches"], dict):
-                tally.steps += steps
-                tally.launches.update(launches)
+            tally.steps += counted.get("steps", 0)
+            tally.inexact_steps += counted.get("inexact_steps", 0)
+            tally.launches.update(counted.get("launches", {}))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
@@ -53,6 +55,8 @@ class Summary:
                 f"{describe_backend(backend)}: {passed} passed, {failed} failed, {unsupported} unsupported, "
                 f"{not_run} not run; {tally.steps} steps compared"
             )
+            if tally.inexact_steps:
+                write(f"  {tally.inexact_steps} of those steps have a result held to a bound, not bit for bit")
             if tally.launches:
                 each = ", ".join(f"{kernel} {count}" for kernel, count in sorted(tally.launches.items()))
                 write(f"  {tally.launches.total()} kernels launched: {each}")

@@ -1,0 +1,73 @@
+"""Calls that break a precondition. With `debug` on, each is refused, and the drain shows that nothing moved."""
+
+from collections.abc import Iterator
+
+from kvconform.conformance.allocators import operations as op
+from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
+from kvconform.conformance.allocators.moves import Drain
+from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
+from kvconform.contract.configs import Config
+from kvconform.engine.component import Component, Operation
+from kvconform.engine.scenario import Call, Case, Scenario
+
+_ROW = op.AllocExtend([0], [6], [-1])
+"""At page size 4 it gives slots 4 to 9."""
+
+_PAGED: dict[str, list[Operation]] = {
+    "slot-out-of-range": [op.Free([4, 999]), op.Free([-1]), op.Free([0]), op.FreeSegment([996], 0)],
+    "free-page": [op.Free([4, 12]), op.FreeSegments([op.Piece([4], 0), op.Piece([12], 4)])],
+    "repeated-slot": [op.Free([4, 4]), op.FreeSegments([op.Piece([4], 0), op.Piece([4], 4)])],
+    "misplaced-segment": [
+        op.FreeSegment([4, 5], 1),
+        op.FreeSegment([4, 9], 0),
+        op.FreeSegments([op.Piece([8], 4), op.Piece([4], 0)]),
+    ],
+    "wrong-last-loc": [
+        op.AllocExtend([6], [7], [8]),
+        op.AllocDecode([7], [13]),
+        op.AllocDecode([7], [997]),
+        op.AllocDecode([7, 7], [9, 9]),
+    ],
+    "wrong-lengths": [
+        op.AllocExtend([6], [5], [9]),
+        op.AllocExtend([0, 0], [1, 1], [-1]),
+        op.AllocExtend([], [], []),
+        op.AllocDecode([0], [6]),
+        op.Alloc(3),
+    ],
+}
+_WINDOW: dict[str, list[Operation]] = {
+    "full-side-before-peers": [op.FreeFull([4]), op.FreeFullSegments([op.Piece([8], 4)])],
+    "wrong-tail": [
+        op.AllocExtendSwaTail([0], [6], [-1], 3),
+        op.AllocExtendSwaTail([0], [4], [-1], 8),
+        op.AllocExtendSwaTail([0, 0], [4, 4], [-1, -1], 4),
+    ],
+    "wrong-mapping": [
+        op.Translate([999]),
+        op.FreeSwa([999]),
+        op.ClearMapping([-1]),
+        op.SetMapping([4], [12]),
+        op.SetMapping([4, 5], [4]),
+    ],
+}
+
+
+def _case(name: str, component: Component, config: Config, before: list[Operation], wrong: list[Operation]) -> Case:
+    calls = [*map(Call, before), *(Call(operation, illegal=True) for operation in wrong)]
+    closing = [Call(op.GroupEnd())] if op.GroupBegin() in before else []
+    return Case.fixed(f"illegal/{name}", "standard", Scenario(component, config, [*calls, *closing, Drain()]))
+
+
+def cases() -> Iterator[Case]:
+    token = TokenConfig(size=4, debug=True)
+    yield _case("wrong-slots", TOKEN, token, [op.Alloc(2)], [op.Free([1, 1]), op.Free([3]), op.Free([0]), op.Alloc(-1)])
+    swa = SwaConfig(size=16, size_swa=16, page_size=4, debug=True)
+    for component, config in ((PAGED, PagedConfig(size=16, page_size=4, debug=True)), (SWA, swa)):
+        for name, wrong in (_PAGED | _WINDOW if component is SWA else _PAGED).items():
+            yield _case(name, component, config, [_ROW], wrong)
+        in_group: list[Operation] = [_ROW, op.GroupBegin(), op.FreeSegment([8, 9], 4)]
+        yield _case(
+            "in-a-group", component, config, in_group, [op.Free([9]), op.AllocDecode([7], [9]), op.GroupBegin()]
+        )
+    yield _case("page-without-a-peer", SWA, swa, [_ROW, op.FreeSwa([8])], [op.AllocDecode([7], [9])])

@@ -1,0 +1,231 @@
+"""Short stories with literal numbers. They bind the reference too."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import UNSET
+
+from kvconform.conformance.allocators import operations as op
+from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
+from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
+from kvconform.contract.configs import MergeRule
+from kvconform.engine.component import Operation
+from kvconform.engine.scenario import Call, Case, Scenario
+
+
+def step(operation: Operation, returns: Any = UNSET, **state: Any) -> Call:
+    return Call(operation, returns, state)
+
+
+def extend(*lengths: int) -> op.AllocExtend:
+    """Of empty rows."""
+    return op.AllocExtend([0] * len(lengths), list(lengths), [-1] * len(lengths))
+
+
+def _token(name: str, size: int, *steps: Call, need_sort: bool = False) -> Case:
+    return Case.fixed(f"story/{name}", "smoke", Scenario(TOKEN, TokenConfig(size=size, need_sort=need_sort), steps))
+
+
+def _paged(name: str, size: int, *steps: Call, page_size: int = 4, rule: MergeRule | None = None) -> Case:
+    config = PagedConfig(size=size, page_size=page_size, need_sort=rule is not None, merge_rule=rule)
+    return Case.fixed(f"story/{name}", "smoke", Scenario(PAGED, config, steps))
+
+
+def _swa(name: str, size: int, size_swa: int, *steps: Call, page_size: int = 4) -> Case:
+    config = SwaConfig(size=size, size_swa=size_swa, page_size=page_size)
+    return Case.fixed(f"story/{name}", "smoke", Scenario(SWA, config, steps))
+
+
+def cases() -> Iterator[Case]:
+    yield from _token_stories()
+    yield from _paged_stories()
+    yield from _merge_stories()
+    yield from _swa_stories()
+
+
+def _token_stories() -> Iterator[Case]:
+    yield _token(
+        "freed-slots-go-to-the-back",
+        5,
+        step(op.Alloc(3), [1, 2, 3], available_size=2, size=5, size_full=5),
+        step(op.Free([3, 1]), available_size=4),
+        step(op.Alloc(5), None, available_size=4),
+        step(op.Alloc(0), []),
+        step(op.Free([])),
+        step(op.Alloc(4), [4, 5, 3, 1], available_size=0),
+    )
+    yield _token(
+        "released-slots-wait-for-a-merge",
+        5,
+        step(op.Alloc(3), [1, 2, 3]),
+        step(op.Free([3, 1]), available_size=4),
+        step(op.Alloc(1), [4]),
+        step(op.Alloc(2), [1, 3]),
+        step(op.Free([2])),
+        step(op.Merge()),
+        step(op.Alloc(1), [2]),
+        need_sort=True,
+    )
+    yield _token(
+        "a-group-holds-and-clear-drops-it",
+        3,
+        step(op.Alloc(3), [1, 2, 3]),
+        step(op.GroupBegin()),
+        step(op.Free([2]), available_size=0),
+        step(op.Alloc(1), None),
+        step(op.Clear(), available_size=3),
+        step(op.Alloc(1), [1]),
+        step(op.Free([1]), available_size=3),
+        step(op.Alloc(3), [2, 3, 1]),
+    )
+
+
+def _paged_stories() -> Iterator[Case]:
+    yield _paged(
+        "two-requests-cross-page-edges",
+        64,
+        step(extend(5, 2), [4, 5, 6, 7, 8, 12, 13], available_size=52),
+        step(op.AllocExtend([5, 2], [8, 5], [8, 13]), [9, 10, 11, 14, 15, 16], available_size=48),
+        step(op.AllocDecode([9, 6], [11, 16]), [20, 17], available_size=44),
+    )
+    yield _paged(
+        "free-sorts-and-segments-do-not",
+        16,
+        step(op.Alloc(16), list(range(4, 20))),
+        step(op.Free([13, 5]), available_size=8),
+        step(op.FreeSegment([19, 8], 3), available_size=16),
+        step(extend(1, 1, 1, 1), [16, 8, 4, 12]),
+    )
+    yield _paged(
+        "segments-share-a-page",
+        12,
+        step(extend(10), list(range(4, 14))),
+        step(op.FreeSegments([op.Piece([4, 5, 6, 7, 8], 0), op.Piece([], 5), op.Piece([9, 10, 11, 12], 5)])),
+        step(extend(1, 1, 1), [12, 4, 8], available_size=0),
+    )
+    yield _paged(
+        "a-group-puts-segments-in-front",
+        16,
+        step(op.Alloc(16), list(range(4, 20))),
+        step(op.GroupBegin()),
+        step(op.FreeSegment([16], 0)),
+        step(op.Free([12])),
+        step(op.FreeSegment([8], 0)),
+        step(op.Free([4]), available_size=0),
+        step(op.GroupEnd(), available_size=16),
+        step(extend(1, 1, 1, 1), [16, 8, 4, 12]),
+    )
+    yield _paged("extend-past-the-pool", 8, step(extend(9), None, available_size=8), step(extend(8), [*range(4, 12)]))
+    yield _paged(
+        "decode-with-no-free-page",
+        4,
+        step(op.Alloc(4), [4, 5, 6, 7]),
+        step(op.AllocDecode([5], [7]), None, available_size=0),
+        step(op.AllocDecode([3], [5]), [6]),
+    )
+    yield _paged(
+        "decode-takes-pages-of-one-slot",
+        8,
+        step(op.Alloc(2), [1, 2]),
+        step(op.AllocDecode([2, 2], [1, 2]), [3, 4], available_size=4),
+        step(op.Alloc(2), [5, 6]),
+        page_size=1,
+    )
+    yield _paged(
+        "decode-takes-the-last-page",
+        12,
+        step(op.Alloc(8), list(range(4, 12))),
+        step(op.AllocDecode([5, 2], [7, 8]), [12, 9], available_size=0),
+    )
+    yield _paged(
+        "extend-inside-one-page",
+        16,
+        step(op.Alloc(4), [4, 5, 6, 7]),
+        step(op.AllocExtend([1], [2], [4]), [5], available_size=12),
+        step(op.AllocExtend([2], [2], [5]), []),
+    )
+    yield _paged("a-partial-page-is-no-page", 11, step(extend(9), None, available_size=8, size=11))
+
+
+def _merge_stories() -> Iterator[Case]:
+    """Page 1 is released and pages 2 to 4 are ready. Page 1 comes first only after a merge."""
+    start = step(op.Alloc(4), [4, 5, 6, 7]), step(op.Free([4]), available_size=16)
+    yield _paged(
+        "merge-by-tokens",
+        16,
+        *start,
+        step(extend(1, 1, 0), [4, 8]),  # The estimate is 2 // 4 + 3 + 1.
+        rule="tokens",
+    )
+    yield _paged(
+        "merge-by-tokens-per-request",
+        16,
+        *start,
+        step(extend(1, 0, 0), [8]),  # 3 * ceil(1 / 4), which fits.
+        step(extend(5, 0), [4, 5, 6, 7, 12]),  # 2 * ceil(5 / 4), which does not.
+        rule="tokens_per_request",
+    )
+    yield _paged(
+        "merge-by-exact-count",
+        16,
+        *start,
+        step(extend(1, 1, 0), [8, 12]),
+        step(op.AllocDecode([2, 2, 1], [8, 12, -1]), [9, 13, 16]),
+        step(extend(1), [4]),
+        rule="exact",
+    )
+    yield _paged("a-refusal-may-merge", 16, *start, step(op.Alloc(20), None), step(extend(1), [4]), rule="tokens")
+
+
+def _swa_stories() -> Iterator[Case]:
+    yield _swa(
+        "a-refused-decode-keeps-no-page",
+        16,
+        12,
+        step(extend(4, 4), list(range(4, 12)), size=12, size_full=16, size_swa=12),
+        step(op.AllocDecode([5, 5], [7, 11]), None, full_available_size=8, swa_available_size=4),
+        step(op.AllocDecode([5], [11]), [12], available_size=0),
+    )
+    yield _swa(
+        "the-window-slides",
+        16,
+        8,
+        step(extend(5), [4, 5, 6, 7, 8], swa_mapping=[[4, 4], [5, 5], [6, 6], [7, 7], [8, 8]]),
+        step(op.FreeSwa([5]), swa_available_size=4, swa_mapping=[[8, 8]]),
+        step(op.FreeSwa([5]), swa_available_size=4),
+        step(op.AllocExtend([5], [9], [8]), [9, 10, 11, 12]),
+        step(op.Translate([-1, 0, 4, 11, 12]), [-1, 0, 0, 11, 4]),
+        step(op.Free([4, 8, 12]), full_available_size=16, swa_available_size=8, swa_mapping=[]),
+    )
+    yield _swa(
+        "only-the-tail-gets-peers",
+        16,
+        4,
+        step(op.AllocExtendSwaTail([0], [10], [-1], 6), None, full_available_size=16),
+        step(op.AllocExtendSwaTail([0], [10], [-1], 2), list(range(4, 14)), swa_mapping=[[12, 4], [13, 5]]),
+        step(op.FreeFullSegments([op.Piece([4, 5], 0), op.Piece([6, 7, 8], 2)]), full_available_size=12),
+    )
+    yield _swa(
+        "a-group-ends-in-a-fixed-order",
+        3,
+        3,
+        step(op.Alloc(3), [1, 2, 3]),
+        step(op.GroupBegin()),
+        step(op.FreeSwa([1]), swa_available_size=0, swa_mapping=[[2, 2], [3, 3]]),
+        step(op.FreeFull([1])),
+        step(op.Free([3, 2]), full_available_size=0, swa_mapping=[[2, 2], [3, 3]]),
+        step(op.GroupEnd(), swa_mapping=[]),
+        step(op.Alloc(3), [3, 2, 1], swa_mapping=[[1, 1], [2, 2], [3, 3]]),
+        page_size=1,
+    )
+    yield _swa(
+        "a-peer-changes-hands",
+        4,
+        2,
+        step(op.Alloc(2), [1, 2]),
+        step(op.FreeSwa([1])),
+        step(op.SetMapping([1], [2]), swa_mapping=[[1, 2], [2, 2]]),
+        step(op.ClearMapping([2]), swa_mapping=[[1, 2]], swa_available_size=1),
+        step(op.Free([2, 1]), full_available_size=4, swa_available_size=2),
+        page_size=1,
+    )
