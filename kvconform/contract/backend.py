@@ -43,6 +43,8 @@ class Backend:
         """Builds the component that `config` describes. An allocator takes its pool as `kvcache=`."""
         if reason := self.unsupported(config):
             raise ValueError(reason)
+        if config.parts():
+            parts["create"] = self.create
         return self.factories[config.component](with_profile(config, self.profile), **parts)
 
     def unsupported(self, config: Config) -> str | None:
@@ -58,4 +60,4 @@ class Backend:
             value = getattr(config, key, None)
             if value is not None and supported is not None and value not in supported:
                 return f"backend {self.name} does not support {key} {value}"
-        return None
+        return next(filter(None, map(self.unsupported, config.parts())), None)

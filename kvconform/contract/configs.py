@@ -18,6 +18,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """The fields that a profile sets, as far as they matter to this config. None leaves one open."""
         return ()
 
+    def parts(self) -> tuple["Config", ...]:
+        """The components that this one is built from. If there are any, its factory also gets `create=`."""
+        return ()
+
     def _at_least(self, least: int, *names: str) -> None:
         for name in names:
             if getattr(self, name) < least:

@@ -9,11 +9,16 @@ from kvconform.contract.configs import Config
 C = TypeVar("C", bound=Config)
 
 DEFAULT_PROFILE = "sglang-0.5.19"
-_DEFAULTS = {"merge_rule": "tokens", "c128_slot_rule": "request_row", "dead_side_rule": "joined"}
+_DEFAULTS = {
+    "merge_rule": "tokens",
+    "c128_slot_rule": "request_row",
+    "write_pad_rule": "ring",
+    "dead_side_rule": "joined",
+}
 
 PROFILES = {
     "sglang-0.5.0rc1": _DEFAULTS | {"merge_rule": "tokens_per_request"},
-    "sglang-0.5.14": _DEFAULTS | {"c128_slot_rule": "tables"},
+    "sglang-0.5.14": _DEFAULTS | {"c128_slot_rule": "tables", "write_pad_rule": "four_on_device"},
     "sglang-0.5.19": _DEFAULTS,
     "sglang-0.5.19-ascend": _DEFAULTS | {"merge_rule": "exact"},
     "sglang-0.5.23": _DEFAULTS | {"dead_side_rule": "segments"},

@@ -124,6 +124,8 @@ class Data(Array):
 
 def difference(due: Value, seen: Value, index_dtype: torch.dtype = torch.int64) -> Difference | None:
     """`due` is a value, or what a trace recorded of one."""
+    if type(due) is type(seen) is list and due == seen and repr(due) == repr(seen):  # Unlike ==, repr tells 1 from 1.0.
+        return None
     if isinstance(seen, Array) and isinstance(seen.tensor, Tensor) and due is not None:
         if isinstance(due, Array):
             return due.differs_from(seen.tensor, index_dtype)

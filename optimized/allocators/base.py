@@ -38,6 +38,10 @@ class Allocator(ABC):
     def _flush(self) -> None:
         """Applies what the group holds."""
 
+    def check_free(self, slots: Tensor) -> None:
+        """Raises unless one `free` of these slots is legal now. It waits for the device."""
+        self._check_free(slots)
+
     def free(self, free_index: Tensor) -> None:
         check_vectors(free_index)
         if self._debug:
