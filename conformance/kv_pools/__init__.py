@@ -1,0 +1,1 @@
+"""pool.mha and pool.mla, and what other KV pools have in common with them."""

@@ -1,0 +1,159 @@
+"""The calls that write and read a KV pool's rows, as a trace has them."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvconform.conformance.kv_pools import layout, rules
+from kvconform.contract import IllegalCallError, MlaConfig
+from kvconform.contract.configs import DtypeName
+from kvconform.contract.pools import KvPool, MlaPool, Scale
+from kvconform.engine.component import Int, Operation
+from kvconform.engine.context import Context
+from kvconform.engine.errors import BadInputError
+from kvconform.engine.tensors import MAX_TENSOR_BYTES, TensorRecord
+from kvconform.engine.values import Data, Value
+
+
+class Write(Operation, frozen=True):
+    rule = rules.STORE
+    layer_id: Int
+    loc: list[Int]
+
+    def sources(self) -> dict[str, list[tuple[TensorRecord, float | None]]]:
+        """For each buffer that it writes: the parts of the rows, side by side, each with its scale."""
+        raise NotImplementedError
+
+
+def _layer_arguments(layer_id: int, override: bool) -> tuple[SimpleNamespace, dict[str, int]]:
+    if override:
+        return SimpleNamespace(layer_id=layer_id + 1), {"layer_id_override": layer_id}
+    return SimpleNamespace(layer_id=layer_id), {}
+
+
+class SetKv(Write, frozen=True):
+    op = "set_kv_buffer"
+    cache_k: TensorRecord
+    cache_v: TensorRecord
+    k_scale: float | None = None
+    v_scale: float | None = None
+    tensor_scales: bool = False
+    override: bool = False
+    """The id goes in `layer_id_override`, and the layer object has another."""
+
+    def sources(self) -> dict[str, list[tuple[TensorRecord, float | None]]]:
+        return {"k": [(self.cache_k, self.k_scale)], "v": [(self.cache_v, self.v_scale)]}
+
+    def run(self, subject: Any, context: Context) -> None:
+        layer, keywords = _layer_arguments(self.layer_id, self.override)
+        rows = context.data("cache_k", self.cache_k), context.data("cache_v", self.cache_v)
+        scales = self._scale("k_scale", self.k_scale, context), self._scale("v_scale", self.v_scale, context)
+        subject.set_kv_buffer(layer, context.slots("loc", self.loc), *rows, *scales, **keywords)
+
+    def _scale(self, name: str, scale: float | None, context: Context) -> Scale:
+        if scale is None or not self.tensor_scales:
+            return scale
+        return context.data(name, TensorRecord.of(torch.tensor([scale], dtype=torch.float64).float()))[0]
+
+
+class SetRow(Write, frozen=True):
+    """MLA's `set_kv_buffer`. Servers pass the latent part as `cache_v`, and the pool ignores it."""
+
+    op = "set_kv_buffer"
+    cache_k: TensorRecord
+    cache_v: TensorRecord | None = None
+    override: bool = False
+
+    def sources(self) -> dict[str, list[tuple[TensorRecord, float | None]]]:
+        return {"kv": [(self.cache_k, None)]}
+
+    def run(self, subject: KvPool, context: Context) -> None:
+        layer, keywords = _layer_arguments(self.layer_id, self.override)
+        cache_k = context.data("cache_k", self.cache_k)
+        cache_v = None if self.cache_v is None else context.data("cache_v", self.cache_v)
+        subject.set_kv_buffer(layer, context.slots("loc", self.loc), cache_k, cache_v, **keywords)
+
+
+class SetParts(Write, frozen=True):
+    op = "set_mla_kv_buffer"
+    cache_k_nope: TensorRecord
+    cache_k_rope: TensorRecord
+
+    def sources(self) -> dict[str, list[tuple[TensorRecord, float | None]]]:
+        return {"kv": [(self.cache_k_nope, None), (self.cache_k_rope, None)]}
+
+    def run(self, subject: MlaPool, context: Context) -> None:
+        rows = context.data("cache_k_nope", self.cache_k_nope), context.data("cache_k_rope", self.cache_k_rope)
+        subject.set_mla_kv_buffer(SimpleNamespace(layer_id=self.layer_id), context.slots("loc", self.loc), *rows)
+
+
+def rows_of(loc: list[int], rows: Tensor) -> Data:
+    return Data(rows, lambda row, head, element: f"row {row} (slot {loc[row]}), head {head}, element {element}")
+
+
+def check_size(config: Any, num_layers: int, loc: list[int]) -> None:
+    """Reads may repeat a slot, so a short line could ask for any amount of memory."""
+    if layout.num_bytes(config, num_layers, len(loc)) > MAX_TENSOR_BYTES:
+        raise BadInputError(f"a copy of {len(loc)} slots is past the limit of {MAX_TENSOR_BYTES} bytes")
+
+
+class GetParts(Operation, frozen=True):
+    op, rule, returns = "get_mla_kv_buffer", rules.READ, True
+    layer_id: Int
+    loc: list[Int]
+    dst_dtype: DtypeName | None = None
+
+    def run(self, subject: MlaPool, context: Context) -> Value:
+        check_size(context.config, 1, self.loc)
+        layer, dtype = SimpleNamespace(layer_id=self.layer_id), self.dst_dtype and getattr(torch, self.dst_dtype)
+        nope, rope = subject.get_mla_kv_buffer(layer, context.slots("loc", self.loc), dtype)
+        return {"nope": rows_of(self.loc, nope), "rope": rows_of(self.loc, rope)}
+
+
+class Read(Operation, frozen=True):
+    """These rows of `get_kv_buffer`. For MLA, `k` is the whole row and `v` its latent part, in any layout."""
+
+    op, rule, returns = "read", rules.READ, True
+    layer_id: Int
+    loc: list[Int]
+
+    def run(self, subject: KvPool, context: Context) -> Value:
+        config = context.config
+        check_size(config, 1, self.loc)
+        if outside := [slot for slot in self.loc if not 0 <= slot < config.size + config.page_size]:
+            raise IllegalCallError(f"slot {outside[0]} is outside the pool")
+        views = subject.get_kv_buffer(self.layer_id)
+        k, v = (layout.as_rows(view, config)[self.loc] for view in views)
+        if isinstance(config, MlaConfig) and k.shape[-1] == config.kv_lora_rank:
+            k, v = torch.cat([k, v], dim=-1), k
+        return {"k": rows_of(self.loc, k.view(views[0].dtype)), "v": rows_of(self.loc, v.view(views[1].dtype))}
+
+
+class MoveSlots(Operation, frozen=True):
+    op, rule = "move_kv_cache", rules.MOVE
+    tgt_loc: list[Int]
+    src_loc: list[Int]
+
+    def run(self, subject: KvPool, context: Context) -> None:
+        check_size(context.config, context.config.layer_num, self.src_loc)
+        subject.move_kv_cache(context.slots("tgt_loc", self.tgt_loc), context.slots("src_loc", self.src_loc))
+
+
+class Backup(Operation, frozen=True):
+    op, rule = "get_cpu_copy", rules.BACKUP
+    indices: list[Int]
+
+    def run(self, subject: KvPool, context: Context) -> None:
+        check_size(context.config, context.config.layer_num, self.indices)
+        context.keep(subject.get_cpu_copy(context.slots("indices", self.indices)))
+
+
+class Restore(Operation, frozen=True):
+    op, rule = "load_cpu_copy", rules.BACKUP
+    backup: str
+    indices: list[Int]
+
+    def run(self, subject: KvPool, context: Context) -> None:
+        subject.load_cpu_copy(context.named(self.backup), context.slots("indices", self.indices))

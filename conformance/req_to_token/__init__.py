@@ -1,0 +1,1 @@
+"""pool.req_to_token."""
