@@ -6,7 +6,7 @@ and a result stays valid whatever is called later.
 """
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -15,6 +15,13 @@ from kvconform.contract.pools import KvPool
 
 Segment = tuple[Tensor, int]
 """A piece of a row: its slots, and the position of the first one in the row."""
+
+
+@runtime_checkable
+class MappedPool(Protocol):
+    """A pool that translates slots. An allocator that has a mapping hands it to such a `kvcache`."""
+
+    def register_mapping(self, mapping: Tensor, /) -> None: ...
 
 
 class Allocator(Protocol):

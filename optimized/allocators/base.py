@@ -11,7 +11,7 @@ from kvconform.contract import IllegalCallError
 from kvconform.contract.allocators import Segment
 from kvconform.contract.configs import AllocatorConfig
 from kvconform.contract.pools import KvPool
-from kvconform.optimized.allocators.batch import Decode, Extend, host_lengths
+from kvconform.optimized.allocators.batch import Batch, Decode, Extend, host_lengths
 from kvconform.optimized.checks import check, check_none, check_unique, check_vectors
 
 
@@ -112,6 +112,37 @@ class Allocator(ABC):
         pages, opens = slots // self.page_size, (positions // self.page_size).diff() > 0
         check_none((pages.diff() != 0) != opens, slots[1:], "slot {} is in the wrong page for its position")
         check_unique(torch.cat([pages[:1], pages[1:][opens]]), "page")
+
+
+class ExtendingAllocator(Allocator):
+    """One allocator hands a batch to another through `check_rows` and `grow`, and so counts it only once."""
+
+    @abstractmethod
+    def check_rows(self, batch: Batch, last_loc: Tensor) -> None:
+        """For `debug`: raises unless the rows can grow."""
+
+    @abstractmethod
+    def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None: ...
+
+    def alloc_extend(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+    ) -> Tensor | None:
+        batch = self._read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
+        return self._grow(batch, last_loc)
+
+    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
+        return self._grow(self._read_decode(seq_lens, seq_lens_cpu, last_loc), last_loc)
+
+    def _grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
+        if self._debug:
+            self.check_rows(batch, last_loc)
+        return self.grow(batch, last_loc)
 
     def _read_extend(
         self,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvconform.contract.configs import MergeRule
-from kvconform.optimized.checks import check, check_vectors
+from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
 from kvconform.optimized.kernels import ExtendPlan, Kernels, Ring
 
 
@@ -31,10 +31,8 @@ class Extend:
     def launch(self, kernels: Kernels, ring: Ring, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
         if self._plan is None:  # Both pools of a pair use one upload.
             counts = np.stack([self.new_tokens, self._new_pages])
-            table = torch.from_numpy(np.vstack([self.prefix_lens, counts.cumsum(axis=1) - counts]))
-            if last_loc.is_cuda:
-                table = table.pin_memory()  # A copy from pageable memory may wait for the stream.
-            prefix_lens, token_starts, page_starts = table.to(last_loc.device, non_blocking=True)
+            table = np.vstack([self.prefix_lens, counts.cumsum(axis=1) - counts])
+            prefix_lens, token_starts, page_starts = upload(table, last_loc.device)
             self._plan = ExtendPlan(prefix_lens, token_starts, page_starts, self.num_tokens)
         return kernels.extend(ring, self._plan, last_loc, mapping)
 
@@ -66,3 +64,25 @@ def host_lengths(lengths: Tensor, lengths_cpu: Tensor, last_loc: Tensor, debug: 
     if debug:
         check(torch.equal(lengths.cpu(), lengths_cpu), "a host copy differs from the lengths on the device")
     return lengths_cpu.numpy().astype(np.int64, copy=False)
+
+
+def upload(values: NDArray[np.int64], device: torch.device) -> Tensor:
+    """A contiguous tensor, without a wait. On the CPU it may share the array's memory."""
+    host = torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda":
+        host = host.pin_memory()  # A copy from pageable memory may wait for the stream.
+    return host.to(device, non_blocking=True)
+
+
+def check_last_slots(batch: Batch, last_loc: Tensor, page_size: int, num_slots: int) -> Tensor:
+    """For `debug`: each row's last slot fits its length, and no page is continued twice.
+
+    Gives the last slots that lie in partly filled pages. Those must be the caller's.
+    """
+    offsets = torch.from_numpy(batch.prefix_lens % page_size).to(last_loc.device)
+    grows = torch.from_numpy(batch.new_tokens > 0).to(last_loc.device)
+    check((batch.prefix_lens >= 0).all() and (batch.new_tokens >= 0).all(), "a length is too small")
+    check_range(last_loc, -1, num_slots, "last_loc")
+    check_none((last_loc + 1) % page_size != offsets, last_loc, "last_loc {} does not fit its length")
+    check_unique(last_loc[(offsets > 0) & grows] // page_size, "continued page")
+    return last_loc[offsets > 0]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.configs import AllocatorConfig, ExtendingConfig
-from kvconform.optimized.allocators.batch import Batch
-from kvconform.optimized.checks import check, check_none, check_range, check_unique
+from kvconform.optimized.allocators.batch import Batch, check_last_slots
+from kvconform.optimized.checks import check, check_none, check_range
 from kvconform.optimized.kernels import Kernels, Ring
 
 
@@ -90,14 +90,9 @@ class FreePages:
         check_none(torch.isin(pages, gone), slots, "slot {} is already free")
 
     def check_rows(self, batch: Batch, last_loc: Tensor, held_slots: Sequence[Tensor]) -> None:
-        """For `debug`: each row's last slot fits its length, and no page is continued twice."""
-        offsets = torch.from_numpy(batch.prefix_lens % self.page_size).to(last_loc.device)
-        grows = torch.from_numpy(batch.new_tokens > 0).to(last_loc.device)
-        check((batch.prefix_lens >= 0).all() and (batch.new_tokens >= 0).all(), "a length is too small")
-        check_range(last_loc, -1, (self.capacity + 1) * self.page_size, "last_loc")
-        check_none((last_loc + 1) % self.page_size != offsets, last_loc, "last_loc {} does not fit its length")
-        self.check_allocated(last_loc[offsets > 0], held_slots)
-        check_unique(last_loc[(offsets > 0) & grows] // self.page_size, "continued page")
+        """For `debug`."""
+        num_slots = (self.capacity + 1) * self.page_size
+        self.check_allocated(check_last_slots(batch, last_loc, self.page_size, num_slots), held_slots)
 
     def _span(self, slots: Tensor, start_pos: int) -> tuple[int, int]:
         offset = start_pos % self.page_size

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvconform.contract.configs import AllocatorConfig
 from kvconform.contract.pools import KvPool
-from kvconform.optimized.allocators.base import Allocator, drain
+from kvconform.optimized.allocators.base import Allocator, ExtendingAllocator, drain
 from kvconform.optimized.allocators.batch import Batch
 from kvconform.optimized.allocators.free_pages import FreePages
 from kvconform.optimized.checks import check, check_unique
@@ -64,7 +64,7 @@ class TokenAllocator(_PlainAllocator):
     _paged = False
 
 
-class PagedAllocator(_PlainAllocator):
+class PagedAllocator(_PlainAllocator, ExtendingAllocator):
     _paged = True
 
     def alloc_extend(
@@ -81,13 +81,15 @@ class PagedAllocator(_PlainAllocator):
         check(num_new_pages in (None, batch.num_pages), "num_new_pages is not what the lengths need")
         return self._grow(batch, last_loc)
 
-    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
-        return self._grow(self._read_decode(seq_lens, seq_lens_cpu, last_loc), last_loc)
+    def check_rows(self, batch: Batch, last_loc: Tensor) -> None:
+        self._pages.check_rows(batch, last_loc, self._held())
 
-    def _grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
-        if self._debug:
-            self._pages.check_rows(batch, last_loc, self._held())
+    def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
         return self._pages.grow(batch, last_loc)
+
+    def free_pages_ascending(self, pages: Tensor) -> None:
+        """A `free` outside any group, for an allocator that knows the distinct pages. It waits for nothing."""
+        self._pages.release_pages(pages)
 
     def _free_segment(self, slots: Tensor, start_pos: int) -> None:
         if self._grouping:

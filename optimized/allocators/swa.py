@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import SwaConfig
-from kvconform.contract.allocators import Segment
+from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.pools import KvPool
-from kvconform.optimized.allocators.base import Allocator, drain
+from kvconform.optimized.allocators.base import ExtendingAllocator, drain
 from kvconform.optimized.allocators.batch import Batch, Extend
 from kvconform.optimized.allocators.free_pages import FreePages
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
 from kvconform.optimized.kernels import Kernels
 
 
-class SwaAllocator(Allocator):
+class SwaAllocator(ExtendingAllocator):
+    _group_holds_peers = True
+
     def __init__(
         self, config: SwaConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
     ) -> None:
@@ -32,6 +34,8 @@ class SwaAllocator(Allocator):
         self._held_both: list[Tensor] = []
         self._held_peers: list[Tensor] = []
         self._held_full: list[Tensor] = []
+        if isinstance(kvcache, MappedPool):
+            kvcache.register_mapping(self.full_to_swa_index_mapping)
 
     def clear(self) -> None:
         self._full.reset()
@@ -58,21 +62,6 @@ class SwaAllocator(Allocator):
             return None
         return self._map(self._full.take(need_size), self._window.take(need_size))
 
-    def alloc_extend(
-        self,
-        prefix_lens: Tensor,
-        prefix_lens_cpu: Tensor,
-        seq_lens: Tensor,
-        seq_lens_cpu: Tensor,
-        last_loc: Tensor,
-        extend_num_tokens: int,
-    ) -> Tensor | None:
-        batch = self._read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
-        return self._grow(batch, last_loc)
-
-    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
-        return self._grow(self._read_decode(seq_lens, seq_lens_cpu, last_loc), last_loc)
-
     def alloc_extend_swa_tail(
         self,
         prefix_lens: Tensor,
@@ -84,7 +73,7 @@ class SwaAllocator(Allocator):
         swa_tail_len: int,
     ) -> Tensor | None:
         batch = self._read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
-        self._check_rows(batch, last_loc)
+        self._check_full_rows(batch, last_loc)
         head_len = extend_num_tokens - swa_tail_len
         check(len(last_loc) == 1, "a tail allocation is for one request")
         check(head_len >= 0 and swa_tail_len >= 0, "the tail is not within the new tokens")
@@ -99,12 +88,15 @@ class SwaAllocator(Allocator):
             self._map(slots, torch.nn.functional.pad(peers, (head_len, 0)))
         return slots
 
-    def _grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
-        self._check_rows(batch, last_loc)
+    def check_rows(self, batch: Batch, last_loc: Tensor) -> None:
+        self._check_full_rows(batch, last_loc)
+        continues = torch.from_numpy(batch.prefix_lens % self.page_size > 0).to(self.device)
+        peers = torch.where(continues, self.full_to_swa_index_mapping[last_loc], -1)
+        self._window.check_rows(batch, peers, self._held_peers)
+
+    def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
+        check(self.page_size > 1, "extend and decode are for page sizes above 1")
         mapping = self.full_to_swa_index_mapping
-        if self._debug:
-            continues = torch.from_numpy(batch.prefix_lens % self.page_size > 0).to(self.device)
-            self._window.check_rows(batch, torch.where(continues, mapping[last_loc], -1), self._held_peers)
         if not self._fits(batch.num_pages, batch.num_pages):
             return None
         return self._map(self._full.grow(batch, last_loc), self._window.grow(batch, last_loc, mapping))
@@ -131,7 +123,7 @@ class SwaAllocator(Allocator):
             check_unique(free_index[free_index > 0], "slot")
             self._check_peers(free_index)
         peers = self._unmap(self._pages_of(free_index))
-        if self._grouping:
+        if self._grouping and self._group_holds_peers:
             self._held_peers.append(peers)
         else:
             self._window.release(peers)
@@ -195,7 +187,7 @@ class SwaAllocator(Allocator):
             check_range(full_indices, 0, self._num_slots, "slot")
         self.full_to_swa_index_mapping.index_fill_(0, full_indices.long(), 0)
 
-    def _check_rows(self, batch: Batch, last_loc: Tensor) -> None:
+    def _check_full_rows(self, batch: Batch, last_loc: Tensor) -> None:
         check(self.page_size > 1, "extend and decode are for page sizes above 1")
         if self._debug:
             self._full.check_rows(batch, last_loc, self._held_both + self._held_full)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.mamba import HybridReqToTokenConfig, MambaConfig, MambaRequest, MambaRequestKv, MambaState
 from kvconform.contract.pools import TransferCounter
+from kvconform.optimized.allocators.batch import upload
 from kvconform.optimized.checks import check, check_range, check_vectors
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.mamba.allocator import MambaAllocator
@@ -50,7 +52,7 @@ class HybridReqToTokenPool(ReqToTokenPool):
         if len(kvs) - len(kept_rows) > self.available_size() or not self._give_slots(kvs):
             return None
         rows = super().alloc(reqs)
-        on_device = torch.tensor(rows).to(self.device, non_blocking=True)
+        on_device = upload(np.array(rows), self.device)
         self.req_index_to_mamba_index_mapping[on_device] = torch.stack([kv.mamba_pool_idx for kv in kvs]).int()
         if self.enable_mamba_extra_buffer:
             self._tracks_by_row[on_device] = torch.stack([kv.mamba_ping_pong_track_buffer for kv in kvs])

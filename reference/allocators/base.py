@@ -12,7 +12,7 @@ from kvconform.contract.allocators import Segment
 from kvconform.contract.configs import AllocatorConfig
 from kvconform.contract.pools import KvPool
 from kvconform.reference.allocators.free_list import FreeList
-from kvconform.reference.allocators.rows import cut_shared_pages
+from kvconform.reference.allocators.rows import Growth, cut_shared_pages, read_decode, read_extend
 from kvconform.reference.indices import as_list, as_tensor, require, require_distinct
 
 
@@ -74,6 +74,31 @@ class Allocator(ABC):
         if self._kvcache is None:
             raise IllegalCallError("this allocator was built without a kvcache")
         return self._kvcache
+
+
+class ExtendingAllocator(Allocator):
+    """Reads a batch from its tensors. One allocator hands a batch to another as a list."""
+
+    @abstractmethod
+    def extend(self, batch: list[Growth]) -> Tensor | None: ...
+
+    @abstractmethod
+    def decode(self, batch: list[Growth]) -> Tensor | None: ...
+
+    def alloc_extend(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+    ) -> Tensor | None:
+        batch = read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
+        return self.extend(batch)
+
+    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
+        return self.decode(read_decode(seq_lens, seq_lens_cpu, last_loc))
 
 
 class PlainAllocator(Allocator):

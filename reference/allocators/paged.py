@@ -4,12 +4,12 @@ from torch import Tensor
 
 from kvconform.contract import PagedConfig
 from kvconform.contract.pools import KvPool
-from kvconform.reference.allocators.base import PlainAllocator
-from kvconform.reference.allocators.rows import Growth, pages_for, read_decode, read_extend
+from kvconform.reference.allocators.base import ExtendingAllocator, PlainAllocator
+from kvconform.reference.allocators.rows import Growth, pages_for, read_extend
 from kvconform.reference.indices import as_list, as_tensor, require, require_distinct, require_within
 
 
-class PagedAllocator(PlainAllocator):
+class PagedAllocator(PlainAllocator, ExtendingAllocator):
     def __init__(self, config: PagedConfig, kvcache: KvPool | None = None) -> None:
         super().__init__(config, kvcache)
         self.merge_rule = config.merge_rule
@@ -32,9 +32,6 @@ class PagedAllocator(PlainAllocator):
         needed = self.pages_needed(batch)
         require(num_new_pages in (None, needed), f"num_new_pages is {num_new_pages}, not {needed}")
         return self.extend(batch)
-
-    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
-        return self.decode(read_decode(seq_lens, seq_lens_cpu, last_loc))
 
     def extend(self, batch: list[Growth]) -> Tensor | None:
         new_tokens = sum(request.seq_len - request.prefix_len for request in batch)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError, PagedConfig, SwaConfig, TokenConfig
-from kvconform.contract.allocators import Segment
+from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.pools import KvPool
-from kvconform.reference.allocators.base import Allocator, PlainAllocator
+from kvconform.reference.allocators.base import ExtendingAllocator, PlainAllocator
 from kvconform.reference.allocators.paged import PagedAllocator
-from kvconform.reference.allocators.rows import Growth, cut_shared_pages, pages_for, read_decode, read_extend
+from kvconform.reference.allocators.rows import Growth, cut_shared_pages, pages_for, read_extend
 from kvconform.reference.allocators.token import TokenAllocator
 from kvconform.reference.indices import (
     as_list,
@@ -22,7 +22,9 @@ from kvconform.reference.indices import (
 )
 
 
-class SwaAllocator(Allocator):
+class SwaAllocator(ExtendingAllocator):
+    group_holds_peers = True
+
     def __init__(self, config: SwaConfig, kvcache: KvPool | None = None) -> None:
         super().__init__(config, kvcache)
         self.size_swa = config.size_swa
@@ -33,6 +35,8 @@ class SwaAllocator(Allocator):
         self._last_slot = (self.size_full // self.page_size + 1) * self.page_size - 1
         self.full_to_swa_index_mapping = torch.empty(self.size_full + self.page_size + 1, dtype=torch.int64)
         self.clear()
+        if isinstance(kvcache, MappedPool):
+            kvcache.register_mapping(self.full_to_swa_index_mapping)
 
     def _new_pool(self, size: int) -> PlainAllocator:
         if self.page_size == 1:
@@ -71,30 +75,27 @@ class SwaAllocator(Allocator):
             return None
         return self._pair(self.full.alloc(need_size), self.window.alloc(need_size))
 
-    def alloc_extend(
-        self,
-        prefix_lens: Tensor,
-        prefix_lens_cpu: Tensor,
-        seq_lens: Tensor,
-        seq_lens_cpu: Tensor,
-        last_loc: Tensor,
-        extend_num_tokens: int,
-    ) -> Tensor | None:
-        batch = read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
+    def extend(self, batch: list[Growth]) -> Tensor | None:
         return self._grow_both(batch, PagedAllocator.extend)
 
-    def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
-        return self._grow_both(read_decode(seq_lens, seq_lens_cpu, last_loc), PagedAllocator.decode)
+    def decode(self, batch: list[Growth]) -> Tensor | None:
+        return self._grow_both(batch, PagedAllocator.decode)
 
     def _grow_both(
         self, batch: list[Growth], grow: Callable[[PagedAllocator, list[Growth]], Tensor | None]
     ) -> Tensor | None:
-        full, window = self._check_rows(batch)
-        window_batch = [self._in_window(request) for request in batch]
-        window.check_rows(window_batch)
+        self.check_rows(batch)
+        full, window = self._paged_pools()
         if full.pages_needed(batch) * self.page_size > self.available_size():
             return None
+        window_batch = [self._in_window(request) for request in batch]
         return self._pair(grow(full, batch), grow(window, window_batch))
+
+    def check_rows(self, batch: list[Growth]) -> None:
+        """Raises unless each row can grow in both pools."""
+        self._check_full_rows(batch)
+        _, window = self._paged_pools()
+        window.check_rows([self._in_window(request) for request in batch])
 
     def _in_window(self, request: Growth) -> Growth:
         """The same growth, as the window pool sees it. A row that ends with a whole page needs no peer."""
@@ -115,7 +116,8 @@ class SwaAllocator(Allocator):
         swa_tail_len: int,
     ) -> Tensor | None:
         batch = read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
-        full, window = self._check_rows(batch)
+        self._check_full_rows(batch)
+        full, window = self._paged_pools()
         require(len(batch) == 1, f"a tail allocation takes one request, not {len(batch)}")
         require_within([swa_tail_len], 0, extend_num_tokens, "swa_tail_len")
         tail_start = batch[0].seq_len - swa_tail_len
@@ -135,12 +137,15 @@ class SwaAllocator(Allocator):
         no_peers = as_tensor([0] * (extend_num_tokens - swa_tail_len))
         return self._pair(slots, torch.cat([no_peers, tail_peers]))
 
-    def _check_rows(self, batch: list[Growth]) -> tuple[PagedAllocator, PagedAllocator]:
+    def _paged_pools(self) -> tuple[PagedAllocator, PagedAllocator]:
         if not isinstance(self.full, PagedAllocator) or not isinstance(self.window, PagedAllocator):
             raise IllegalCallError("extend and decode need a page size above 1; use alloc")
-        self.full.check_rows(batch)
-        self._require_owned([request.last_loc for request in batch if request.prefix_len % self.page_size])
         return self.full, self.window
+
+    def _check_full_rows(self, batch: list[Growth]) -> None:
+        full, _ = self._paged_pools()
+        full.check_rows(batch)
+        self._require_owned([request.last_loc for request in batch if request.prefix_len % self.page_size])
 
     def _pair(self, slots: Tensor | None, peers: Tensor | None) -> Tensor | None:
         assert slots is not None
@@ -167,7 +172,7 @@ class SwaAllocator(Allocator):
         require_distinct([slot for slot in slots if slot > 0], "slot")
         self._check_peers(slots)
         peers = self._unmap(slots)
-        if self._in_group:
+        if self._in_group and self.group_holds_peers:
             self._held_peers += peers
         else:
             self.window.free(as_tensor(peers))
