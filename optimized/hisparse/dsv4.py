@@ -1,0 +1,78 @@
+"""allocator.hisparse_dsv4: every fourth logical slot has a key."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvconform.contract import IllegalCallError
+from kvconform.contract.allocators import MappedPool
+from kvconform.contract.hisparse import HiSparseDsv4Config
+from kvconform.contract.pools import KvPool
+from kvconform.optimized.allocators.batch import Batch, Extend, upload
+from kvconform.optimized.allocators.swa import SwaAllocator
+from kvconform.optimized.checks import check_vectors
+from kvconform.optimized.hisparse.base import TwoPoolAllocator
+from kvconform.optimized.kernels import Kernels
+
+
+class _LogicalSide(SwaAllocator):
+    _group_holds_peers = False
+
+
+class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
+    compress_ratio = 4
+
+    def __init__(
+        self, config: HiSparseDsv4Config, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
+    ) -> None:
+        device_pool = getattr(kvcache, "c4_kv_pool", kvcache)
+        logical = _LogicalSide(config, kernels, device, None if kvcache is device_pool else kvcache)
+        super().__init__(config, logical, config.size_hisparse, kernels, kvcache)
+        if isinstance(device_pool, MappedPool):
+            device_pool.register_mapping(self._mapping)
+        # The device pool has no part in these.
+        self.size_swa, self.swa_available_size = logical.size_swa, logical.swa_available_size
+        self.alloc_extend_swa_tail = logical.alloc_extend_swa_tail
+        self.free_swa, self.free_full = logical.free_swa, logical.free_full
+        self.free_full_segments = logical.free_full_segments
+        self.full_to_swa_index_mapping = logical.full_to_swa_index_mapping
+        self.translate_loc_from_full_to_swa = logical.translate_loc_from_full_to_swa
+        self.set_full_to_swa_mapping = logical.set_full_to_swa_mapping
+        self.clear_full_to_swa_mapping = logical.clear_full_to_swa_mapping
+
+    def full_available_size(self) -> int:
+        return min(self.logical_attn_allocator.full_available_size(), self._device_room())
+
+    def alloc(self, need_size: int) -> Tensor | None:
+        raise IllegalCallError("alloc is not for this allocator; rows grow by alloc_extend")
+
+    def free_compressed(self, compressed_indices: Tensor) -> None:
+        check_vectors(compressed_indices)
+        self._release_keys(compressed_indices)
+
+    def free_group_begin(self) -> None:
+        super().free_group_begin()
+        self.logical_attn_allocator.free_group_begin()
+
+    def free_group_end(self) -> None:
+        if self._debug and self._held:
+            self._check_peers(torch.cat(self._held))
+        self.logical_attn_allocator.free_group_end()
+        super().free_group_end()
+
+    def _device_batch(self, batch: Batch) -> Batch:
+        return Extend(batch.prefix_lens >> 2, (batch.prefix_lens + batch.new_tokens) >> 2, self.hisparse_page_size)
+
+    def _new_keys(self, slots: Tensor, batch: Batch, device_batch: Batch) -> Tensor:
+        """A slot has a key if its position does, so the host can pick them out. A mask would wait for the device."""
+        tokens, keys = batch.new_tokens, device_batch.new_tokens
+        first_with_key = tokens.cumsum() - tokens + (3 - batch.prefix_lens) % 4
+        places = np.repeat(first_with_key - 4 * (keys.cumsum() - keys), keys) + 4 * np.arange(device_batch.num_tokens)
+        return slots[upload(places, self.device)] >> 2
+
+    def _keys_of(self, slots: Tensor) -> Tensor:
+        return slots[slots & 3 == 3] >> 2
+
+    def _newest_place(self, num_mapped: int, need_size: int) -> int | None:
+        last_page = need_size - self.hisparse_page_size
+        return last_page if 0 <= last_page < num_mapped else None
