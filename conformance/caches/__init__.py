@@ -1,0 +1,1 @@
+"""The prefix caches and the page hash."""

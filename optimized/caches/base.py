@@ -1,0 +1,109 @@
+"""What every cache has: its allocator, its request table, the locks that are out, and its sizes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvconform.contract.cache_configs import CacheConfig
+from kvconform.contract.requests import Req, ReqKv
+from kvconform.optimized.caches.rows import free_kv_row_segments
+from kvconform.optimized.checks import check
+from kvconform.optimized.kernels import Kernels
+
+
+class Lock:
+    __slots__ = ("node", "side_spans", "swa_released")
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        self.side_spans: list[tuple[int, int]] = []
+        """Bottom up, the `(start, end)` of each node whose window slots or state it locked."""
+        self.swa_released = False
+
+    def to_dec_params(self) -> "Lock":
+        return self
+
+    swa_uuid_for_lock = property(to_dec_params)
+
+
+class Cache:
+    def __init__(
+        self,
+        config: CacheConfig,
+        kernels: Kernels,
+        device: torch.device,
+        create: Callable[..., Any],
+        token_to_kv_pool_allocator: Any = None,
+        req_to_token_pool: Any = None,
+    ) -> None:
+        self.config, self.device = config, device
+        self.page_size, self.sliding_window_size = config.page_size, config.sliding_window_size
+        self.token_to_kv_pool_allocator = token_to_kv_pool_allocator or create(config.allocator())
+        self.req_to_token_pool = req_to_token_pool
+        self._debug = config.debug
+        self._no_slots = torch.empty(0, dtype=torch.int64, device=device)
+        self.reset()
+
+    def reset(self) -> None:
+        self._held: set[Lock] = set()
+        self._size = self._protected = 0
+
+    def is_chunk_cache(self) -> bool:
+        return False
+
+    def supports_swa(self) -> bool:
+        return self.sliding_window_size is not None
+
+    def supports_mamba(self) -> bool:
+        return False
+
+    def evictable_size(self) -> int:
+        return self._size - self._protected
+
+    def protected_size(self) -> int:
+        return self._protected
+
+    def swa_evictable_size(self) -> int:
+        return 0
+
+    def swa_protected_size(self) -> int:
+        return 0
+
+    def available_and_evictable_str(self) -> str:
+        line = f"{self.token_to_kv_pool_allocator.debug_print()} evictable_size={self.evictable_size()}"
+        return f"{line} swa_evictable_size={self.swa_evictable_size()}" if self.supports_swa() else line
+
+    def inc_lock_ref(self, node: Any) -> Lock:
+        self._held.add(lock := Lock(node))
+        return lock
+
+    def dec_lock_ref(self, node: Any, params: Lock, skip_swa: bool = False) -> None:
+        self._check_lock(node, params, skip_swa)
+        self._held.remove(params)
+
+    def _check_lock(self, node: Any, lock: Lock, swa_released: bool) -> None:
+        check(lock in self._held and lock.node is node, "the node is not under this lock")
+        check(lock.swa_released == swa_released, "the window part of a lock is released exactly once")
+
+    def _drop_lock(self, req: Req) -> None:
+        lock, req.lock = req.lock, None
+        self.dec_lock_ref(req.last_node, lock, lock.swa_released)
+
+    def _row(self, kv: ReqKv) -> Tensor:
+        """A view of the whole row in the table."""
+        check(kv.req_pool_idx is not None and self.req_to_token_pool is not None, "the request has no row")
+        row: Tensor = self.req_to_token_pool.req_to_token[kv.req_pool_idx]
+        return row
+
+    def free_kv_row(self, kv: ReqKv, ranges: Sequence[tuple[int, int]]) -> None:
+        row, filled = self._row(kv), [(start, end) for start, end in ranges if end > start]
+        bounds = [kv.cache_protected_len, *(bound for pair in filled for bound in pair), kv.kv_allocated_len]
+        check(bounds == sorted(bounds), "the ranges overlap, or reach outside the request's own slots")
+        free_kv_row_segments(
+            self.token_to_kv_pool_allocator,
+            [(row[start:end], start) for start, end in filled],
+            swa_evicted_seqlen=kv.swa_evicted_seqlen,
+            dead_side_rule=self.config.dead_side_rule or "joined",
+        )

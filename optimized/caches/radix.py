@@ -1,0 +1,177 @@
+"""cache.radix: matches, inserts and evictions, and the calls that bring a request's row into the tree."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvconform.contract.caches import (
+    EvictParams,
+    EvictResult,
+    InsertParams,
+    InsertResult,
+    MatchPrefixParams,
+    MatchResult,
+    RadixKey,
+)
+from kvconform.contract.requests import Req
+from kvconform.optimized.allocators.base import Allocator
+from kvconform.optimized.caches.keys import Key
+from kvconform.optimized.caches.node import Node
+from kvconform.optimized.caches.tree import Tree
+from kvconform.optimized.checks import check, check_none, check_unique, check_vectors
+
+FULL, WINDOW, STATES = range(3)
+"""The sides of a tree, in the order of EvictParams and EvictResult."""
+
+
+class RadixCache(Tree):
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        path = list(self._walk(self._keys.read(params.key), self.root))
+        walked = path[-1].end if path else 0
+        best = self._hit(path)
+        return MatchResult(self._slots(path), best, best, best, full_kv_hit_length=walked)
+
+    def _hit(self, path: list[Node]) -> Node:
+        """Cuts a walked path to its best node, renews it, and gives that node."""
+        del path[self._usable(path) :]
+        stamp = self._tick()
+        for node in path:
+            node.used = stamp
+            self._changed(node)
+        best = path[-1] if path else self.root
+        self._renew(best)
+        return best
+
+    def _usable(self, path: list[Node]) -> int:
+        """How many nodes of the path a match may give."""
+        return len(path)
+
+    def _renew(self, node: Node) -> None:
+        """A match or an insert has ended at this node."""
+
+    def insert(self, params: InsertParams) -> InsertResult:
+        key, priority = self._keys.read(params.key), params.priority
+        self._check_insert(key, params)
+        node = self.root
+        node.priority = max(node.priority, priority)
+        for node in self._walk(key, self.root):
+            node.used, node.priority = self._tick(), max(node.priority, priority)
+            self._absorb(node, params)
+            self._count_hit(node, params)
+        known = node.end
+        if known < key.length:
+            node = self._add_leaf(node, key, known, self._pages(params.value, known, key.length), priority)
+            self._adopt(node, params)
+            self._count_hit(node, params)
+        self._renew(node)
+        return InsertResult(known, node)
+
+    def _absorb(self, node: Node, params: InsertParams) -> None:
+        """The key runs through this node, so the caller's own slots for it are duplicates."""
+        start = max(node.start, params.prev_prefix_len)
+        if start < node.end:
+            self.token_to_kv_pool_allocator.free_segment(params.value[start : node.end], start_pos=0)
+
+    def _count_hit(self, node: Node, params: InsertParams) -> None:
+        node.hits += not params.chunked
+        self._changed(node)
+
+    def _adopt(self, leaf: Node, params: InsertParams) -> None:
+        """An insert has added this leaf, which has no hit yet."""
+
+    def _check_insert(self, key: Key, params: InsertParams) -> None:
+        prev = params.prev_prefix_len
+        check_vectors(params.value)
+        check(params.value.numel() >= key.length, "value is shorter than the key")
+        check(prev >= 0 and not prev % self.page_size, "prev_prefix_len is negative or inside a page")
+        if not self._debug:
+            return
+        row = params.value[: key.length].long()
+        locked = [(node, shared) for node, shared in self._overlaps(key, self.root) if node.locks]
+        matched = self._slots([node for node, _ in locked])[: sum(shared for _, shared in locked)]
+        check(torch.equal(row[:prev], matched[:prev]), "the slots before prev_prefix_len are not a locked match")
+        own, firsts = row[prev:].view(-1, self.page_size), row[prev :: self.page_size]
+        check_none(own != (own[:, :1] & -self.page_size) + self._offsets, own, "slot {} is out of place in its page")
+        check_unique(firsts, "slot")
+        check_none(torch.isin(firsts, self._slots(list(self.nodes()))), firsts, "the tree has slot {} already")
+        if isinstance(self.token_to_kv_pool_allocator, Allocator):
+            self.token_to_kv_pool_allocator.check_free(firsts)
+
+    def evict(self, params: EvictParams) -> EvictResult:
+        return self._evict(params, None)
+
+    def evict_for_alloc(self, params: EvictParams) -> EvictResult:
+        return self._evict(params, [amount and amount + self._room(side) for side, amount in enumerate(params)])
+
+    def _room(self, side: int) -> int:
+        return int(self.token_to_kv_pool_allocator.available_size())
+
+    def _evictors(self) -> dict[int, Callable[[list[int]], bool]]:
+        """For each side, a call that takes one victim, adds what it freed to a tally, and says if there was one."""
+        return {FULL: self._evict_leaf}
+
+    def _evict(self, amounts: EvictParams, enough_room: list[int] | None) -> EvictResult:
+        check(min(amounts) >= 0, "an amount to evict is negative")
+        freed = [0, 0, 0]
+        for side, evict_one in self._evictors().items():
+            while freed[side] < amounts[side]:
+                if (enough_room is not None and self._room(side) >= enough_room[side]) or not evict_one(freed):
+                    break
+        return EvictResult(*freed)
+
+    def _evict_leaf(self, freed: list[int]) -> bool:
+        if victim := self._leaves.pop():
+            self._remove(victim, freed)
+        return victim is not None
+
+    def _remove(self, leaf: Node, freed: list[int]) -> None:
+        self._free_node(leaf, freed)
+        freed[FULL] += leaf.end - leaf.start
+        self._detach(leaf)
+
+    def _free_node(self, node: Node, freed: list[int]) -> None:
+        """One slot frees its whole page, so the allocator sorts pages and not tokens."""
+        self.token_to_kv_pool_allocator.free(node.pages)
+
+    def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
+        self._share_row(req, chunked, None)
+
+    def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
+        self._finish_row(req, is_insert, kv_len_to_handle, None)
+
+    def _share_row(self, req: Req, chunked: bool, state: Tensor | None) -> InsertResult:
+        """The insert has found the path, so the match that follows it compares no key."""
+        kv = req.kv
+        inserted = self._insert_row(req, req.fill_len, chunked, state)
+        node, known = inserted.last_device_node, inserted.prefix_len
+        path = list(node.upward())[::-1]
+        if known > kv.cache_protected_len:  # Elsewhere the tree has the row's own slots.
+            replaced = [each for each in path if each.end > kv.cache_protected_len and each.start < known]
+            cells = (kv.req_pool_idx, slice(replaced[0].start, replaced[-1].end))
+            self.req_to_token_pool.write(cells, self._slots(replaced))
+        self._hit(path)
+        lock = self.inc_lock_ref(node)
+        self._drop_lock(req)
+        req.last_node, req.lock, kv.cache_protected_len = node, lock, node.end
+        req.prefix_indices = self._row(kv)[: req.fill_len].long()
+        return inserted
+
+    def _finish_row(self, req: Req, is_insert: bool, length: int, state: Tensor | None) -> InsertResult | None:
+        inserted, own_from = None, req.kv.cache_protected_len
+        if is_insert:
+            inserted = self._insert_row(req, length, False, state)
+            own_from = max(own_from, inserted.last_device_node.end)
+        self.free_kv_row(req.kv, [(own_from, length)])
+        self._drop_lock(req)
+        return inserted
+
+    def _insert_row(self, req: Req, length: int, chunked: bool, state: Tensor | None) -> InsertResult:
+        kv, prompt = req.kv, req.origin_input_ids
+        tokens = prompt[:length] if length <= len(prompt) else prompt + req.output_ids[: length - len(prompt)]
+        key = RadixKey(tokens, req.extra_key, cache_salt=req.cache_salt)
+        return self.insert(
+            InsertParams(
+                key, self._row(kv), state, kv.cache_protected_len, kv.swa_evicted_seqlen, chunked, req.priority
+            )
+        )

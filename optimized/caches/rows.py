@@ -1,0 +1,67 @@
+"""Frees of parts of a row. All bounds are host numbers, and the slots are views of the request table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kvconform.contract.allocators import Segment
+from kvconform.contract.cache_configs import DeadSideRule
+from kvconform.contract.pools import ReqToTokenPool
+from kvconform.contract.requests import Req
+from kvconform.optimized.checks import check
+
+
+def shares_buffer(allocator: Any) -> bool:
+    """True of the unified allocator, which has page tables in place of a mapping."""
+    return hasattr(allocator, "transfer_swa_pages")
+
+
+def free_swa_out_of_window_slots(
+    req: Req,
+    pre_len: int,
+    *,
+    sliding_window_size: int,
+    page_size: int,
+    req_to_token_pool: ReqToTokenPool,
+    token_to_kv_pool_allocator: Any,
+    is_chunk_cache: bool = False,
+    retain_floor: int | None = None,
+) -> None:
+    kv, allocator = req.kv, token_to_kv_pool_allocator
+    if kv.req_pool_idx is None:
+        return
+    keep_from = pre_len - sliding_window_size
+    if not is_chunk_cache:
+        keep_from = min(keep_from, pre_len - page_size, keep_from if retain_floor is None else retain_floor)
+    keep_from &= -page_size
+    check(keep_from <= kv.kv_committed_len, "the window starts past the committed length")
+    gone = kv.swa_evicted_seqlen = max(kv.swa_evicted_seqlen, kv.cache_protected_len)
+    if keep_from > gone:
+        slots = req_to_token_pool.req_to_token[kv.req_pool_idx, gone:keep_from]
+        if shares_buffer(allocator):
+            allocator.free_swa(slots, start_pos=gone)
+        else:  # One slot stands for its page.
+            allocator.free_swa(slots[::page_size])
+        kv.swa_evicted_seqlen = keep_from
+
+
+def free_kv_row_segments(
+    allocator: Any, segments: Sequence[Segment], *, swa_evicted_seqlen: int, dead_side_rule: DeadSideRule = "joined"
+) -> None:
+    edge = swa_evicted_seqlen
+    filled = [(slots, start) for slots, start in segments if slots.numel()]
+    dead = [(slots[: edge - start], start) for slots, start in filled if start < edge]
+    alive = [
+        (slots, start) if start >= edge else (slots[edge - start :], edge)
+        for slots, start in filled
+        if start + slots.numel() > edge
+    ]
+    check(not (dead and alive and edge % allocator.page_size), "swa_evicted_seqlen is inside a page")
+    if dead:
+        if dead_side_rule == "segments":
+            allocator.free_full_segments(dead)
+        else:
+            allocator.free_full(torch.cat([slots for slots, _ in dead]) if len(dead) > 1 else dead[0][0])
+    if alive:
+        allocator.free_segments(alive)

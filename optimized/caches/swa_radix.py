@@ -1,0 +1,171 @@
+"""cache.swa_radix. A node with a `side_stamp` is live; one without is a tombstone."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvconform.contract.cache_configs import SwaRadixConfig
+from kvconform.contract.caches import InsertParams, NodeInfo
+from kvconform.contract.requests import Req
+from kvconform.optimized.caches.base import Lock
+from kvconform.optimized.caches.keys import Key
+from kvconform.optimized.caches.node import Node
+from kvconform.optimized.caches.radix import WINDOW
+from kvconform.optimized.caches.rows import free_swa_out_of_window_slots, shares_buffer
+from kvconform.optimized.caches.sided import SidedCache
+from kvconform.optimized.checks import check, check_none
+from kvconform.optimized.kernels import Kernels
+
+
+class SwaRadixCache(SidedCache):
+    _side = WINDOW
+
+    def __init__(
+        self, config: SwaRadixConfig, kernels: Kernels, device: torch.device, create: Callable[..., Any], **parts: Any
+    ) -> None:
+        super().__init__(config, kernels, device, create, **parts)
+        self._window = config.sliding_window_size
+
+    def swa_evictable_size(self) -> int:
+        return self._side_size - self._side_protected
+
+    def swa_protected_size(self) -> int:
+        return self._side_protected
+
+    def describe_nodes(self) -> list[NodeInfo]:
+        live = self._slots([node for node in self.nodes() if node.side_stamp])
+        peers = iter(self.token_to_kv_pool_allocator.translate_loc_from_full_to_swa(live).tolist())
+        return [
+            info._replace(
+                swa_slots=list(itertools.islice(peers, len(info.slots))) if node.side_stamp else None,
+                swa_locks=node.side_locks,
+            )
+            for node, info in zip(self.nodes(), super().describe_nodes(), strict=True)
+        ]
+
+    def _weight(self, node: Node) -> int:
+        return node.end - node.start
+
+    def _split(self, lower: Node, length: int) -> Node:
+        upper = super()._split(lower, length)
+        if lower.side_stamp:
+            upper.side_locks = lower.side_locks
+            self._make_newest(upper)
+            self._make_newest(lower)
+        return upper
+
+    def _usable(self, path: list[Node]) -> int:
+        usable = valid_from = 0
+        for count, node in enumerate(path, 1):
+            if not node.side_stamp:
+                valid_from = node.end + self._window
+            elif node.end >= valid_from:
+                usable = count
+        return usable
+
+    def _renew(self, node: Node) -> None:
+        reach = node.end - self._window - self.page_size
+        for each in reversed(list(itertools.takewhile(lambda each: each.end > reach, node.upward()))):
+            if each.side_stamp:
+                self._make_newest(each)
+
+    def _absorb(self, node: Node, params: InsertParams) -> None:
+        dead_len = max(params.swa_evicted_seqlen, params.prev_prefix_len) - node.start
+        if node.side_stamp or dead_len >= node.end - node.start:
+            super()._absorb(node, params)
+        elif dead_len <= 0:
+            self._revive(node, params)
+        else:
+            upper = self._split(node, dead_len)
+            self._revive(node, params)
+            super()._absorb(upper, params)
+
+    def _revive(self, node: Node, params: InsertParams) -> None:
+        allocator, given = self.token_to_kv_pool_allocator, params.value[node.start : node.end]
+        if not node.locks:
+            allocator.free_full(node.pages)
+            node.pages = self._pages(params.value, node.start, node.end)
+        elif shares_buffer(allocator):
+            allocator.transfer_swa_pages(self._slots([node]), given)
+            allocator.free(given)
+        else:
+            allocator.set_full_to_swa_mapping(self._slots([node]), allocator.translate_loc_from_full_to_swa(given))
+            allocator.clear_full_to_swa_mapping(given)
+            allocator.free_full(given[:: self.page_size])
+        self._gain_side(node)
+
+    def _adopt(self, leaf: Node, params: InsertParams) -> None:
+        live_from = max(leaf.start, params.swa_evicted_seqlen)
+        if live_from >= leaf.end:
+            return
+        if live_from > leaf.start:
+            self._split(leaf, live_from - leaf.start)
+        before_window = (leaf.end - self._window - live_from) & -self.page_size
+        if before_window > 0:
+            self._gain_side(self._split(leaf, before_window))
+        self._gain_side(leaf)
+
+    def _check_insert(self, key: Key, params: InsertParams) -> None:
+        evicted, prev = params.swa_evicted_seqlen, params.prev_prefix_len
+        check(evicted >= 0 and not evicted % self.page_size, "swa_evicted_seqlen is negative or inside a page")
+        super()._check_insert(key, params)
+        if self._debug:
+            own = params.value[prev : key.length]
+            mapped = self.token_to_kv_pool_allocator.translate_loc_from_full_to_swa(own) > 0
+            due = torch.arange(len(own), device=self.device) >= min(evicted - prev, len(own))
+            check_none(mapped != due, own, "the window slot of slot {} does not fit swa_evicted_seqlen")
+
+    def inc_lock_ref(self, node: Node) -> Lock:
+        lock, missing = super().inc_lock_ref(node), self._window
+        for each in node.upward():
+            if missing <= 0:
+                break
+            if each.side_stamp:
+                self._lock_side(each, lock)
+                missing -= each.end - each.start
+        return lock
+
+    def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
+        super().dec_lock_ref(node, params, skip_swa)
+        self._unlock_window(params)
+
+    def dec_swa_lock_only(self, node: Node, swa_uuid_for_lock: Lock) -> None:
+        self._check_lock(node, swa_uuid_for_lock, False)
+        self._unlock_window(swa_uuid_for_lock)
+
+    def _unlock_window(self, lock: Lock) -> None:
+        """A span may be several nodes by now."""
+        node = lock.node
+        for start, end in lock.side_spans:
+            while node.end > start:
+                if node.end <= end:
+                    self._unlock_side(node)
+                node = node.parent
+        lock.side_spans, lock.swa_released = [], True
+
+    def _room(self, side: int) -> int:
+        allocator = self.token_to_kv_pool_allocator
+        return int(allocator.swa_available_size() if side == WINDOW else allocator.full_available_size())
+
+    def _free_side(self, node: Node) -> None:
+        self.token_to_kv_pool_allocator.free_swa(node.pages)
+
+    def _free_node(self, node: Node, freed: list[int]) -> None:
+        self._lose_side(node, freed)
+        self.token_to_kv_pool_allocator.free_full(node.pages)
+
+    def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
+        """A whole window stays before the key's last page edge, so that the key's own match hits."""
+        units = max(req.fill_len - self.config.is_eagle, 0)
+        free_swa_out_of_window_slots(
+            req,
+            units - 1,
+            sliding_window_size=self._window,
+            page_size=self.page_size,
+            req_to_token_pool=self.req_to_token_pool,
+            token_to_kv_pool_allocator=self.token_to_kv_pool_allocator,
+            retain_floor=(units & -self.page_size) - self._window,
+        )
+        super().cache_unfinished_req(req, chunked)

@@ -1,0 +1,146 @@
+"""The structure of a tree: nodes, splits, stamps, and the heap of leaves. Nothing here calls the allocator."""
+
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvconform.contract.cache_configs import CacheConfig
+from kvconform.contract.caches import NodeInfo
+from kvconform.optimized.caches.base import Cache, Lock
+from kvconform.optimized.caches.keys import Key, KeyCodec
+from kvconform.optimized.caches.node import RANKS, Node, Victims
+from kvconform.optimized.checks import check
+from kvconform.optimized.kernels import Kernels
+
+
+class Tree(Cache):
+    node_type = Node
+
+    def __init__(
+        self, config: CacheConfig, kernels: Kernels, device: torch.device, create: Callable[..., Any], **parts: Any
+    ) -> None:
+        super().__init__(config, kernels, device, create, **parts)
+        self._keys = KeyCodec(config.page_size, config.is_eagle)
+        self._offsets = torch.arange(config.page_size, device=device)
+
+    def reset(self) -> None:
+        super().reset()
+        self._tick = itertools.count(1).__next__
+        self._leaves = Victims(RANKS[self.config.eviction_policy])
+        self.root = self.node_type(None, None, b"", 0, 0, self._no_slots)
+        self.root.priority = -sys.maxsize
+
+    def nodes(self) -> Iterator[Node]:
+        """All but the root, each after its parent."""
+        waiting = list(self.root.children.values())
+        while waiting:
+            yield (node := waiting.pop())
+            waiting.extend(node.children.values())
+
+    def describe_nodes(self) -> list[NodeInfo]:
+        nodes = list(self.nodes())
+        slots = iter(self._slots(nodes).tolist())
+        return [
+            NodeInfo(node.start, list(itertools.islice(slots, len(node.pages) * self.page_size)), node.locks)
+            for node in nodes
+        ]
+
+    def _slots(self, nodes: list[Node]) -> Tensor:
+        """Every slot of these nodes, in new memory."""
+        if not nodes:
+            return self._no_slots
+        if self.page_size == 1:
+            return torch.cat([node.pages for node in nodes])
+        pages = torch.cat([node.pages for node in nodes]) if len(nodes) > 1 else nodes[0].pages
+        return (pages.unsqueeze(1) + self._offsets).view(-1)
+
+    def _pages(self, row: Tensor, start: int, end: int) -> Tensor:
+        """What a node keeps of these positions of a row."""
+        return row[start : end : self.page_size].to(torch.int64, copy=True)
+
+    def _is_candidate(self, node: Node) -> bool:
+        return not node.locks and not node.children
+
+    def _changed(self, node: Node) -> None:
+        """Its rank, its locks or its children may be other than before."""
+        self._leaves.update(node, node.parent is not None and self._is_candidate(node))
+
+    def _edge(self, parent: Node, key: Key, at: int) -> Hashable:
+        page = self._keys.cut(key.data, at, at + self.page_size)
+        return (key.namespace, page) if parent is self.root else page
+
+    def _overlaps(self, key: Key, start: Node) -> Iterator[tuple[Node, int]]:
+        """The nodes below `start` that the key enters, each with the length that it shares."""
+        node, at = start, 0
+        while at < key.length and (child := node.children.get(self._edge(node, key, at))):
+            length = child.end - child.start
+            shared = self._keys.shared(child.key, length, key, at)
+            yield child, shared
+            if shared < length:
+                return
+            node, at = child, at + length
+
+    def _walk(self, key: Key, start: Node) -> Iterator[Node]:
+        """The same nodes, with the last one split where the key leaves it."""
+        for node, shared in self._overlaps(key, start):
+            yield self._split(node, shared) if shared < node.end - node.start else node
+
+    def _split(self, lower: Node, length: int) -> Node:
+        """Gives the new upper half. Both halves are copies, so evicting one returns its memory."""
+        parent, key, cut, num_pages = lower.parent, lower.key, self._keys.cut, length // self.page_size
+        assert parent is not None
+        middle = lower.start + length
+        upper = self.node_type(
+            parent, lower.edge, cut(key, 0, length), lower.start, middle, lower.pages[:num_pages].clone()
+        )
+        upper.locks, upper.hits, upper.priority, upper.created = lower.locks, lower.hits, lower.priority, lower.created
+        lower.key, lower.pages = cut(key, length, lower.end - lower.start), lower.pages[num_pages:].clone()
+        lower.parent, lower.start, lower.edge = upper, middle, cut(key, length, length + self.page_size)
+        parent.children[upper.edge], upper.children[lower.edge] = upper, lower
+        upper.used, lower.used = self._tick(), self._tick()
+        self._changed(lower)
+        return upper
+
+    def _add_leaf(self, parent: Node, key: Key, at: int, pages: Tensor, priority: int) -> Node:
+        """Of the key's units from `at` on."""
+        edge, piece = self._edge(parent, key, at), self._keys.cut(key.data, at, key.length)
+        leaf = self.node_type(parent, edge, piece, parent.end, parent.end + key.length - at, pages)
+        leaf.priority = priority
+        leaf.created = leaf.used = self._tick()
+        parent.children[edge] = leaf
+        self._size += pages.numel() * self.page_size
+        self._changed(parent)
+        self._changed(leaf)
+        return leaf
+
+    def _detach(self, leaf: Node) -> None:
+        """An outdated heap entry or a caller may still name the node, so it lets go of its memory here."""
+        parent = leaf.parent
+        assert parent is not None
+        del parent.children[leaf.edge]
+        self._size -= leaf.pages.numel() * self.page_size
+        leaf.parent, leaf.edge, leaf.key, leaf.pages = None, None, b"", self._no_slots
+        self._changed(leaf)
+        self._changed(parent)
+
+    def inc_lock_ref(self, node: Node) -> Lock:
+        path = list(node.upward())
+        check((path[-1].parent if path else node) is self.root, "the node has left the tree")
+        for each in path:
+            each.locks += 1
+            if each.locks == 1:
+                self._protected += each.end - each.start
+                self._changed(each)
+        return super().inc_lock_ref(node)
+
+    def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
+        super().dec_lock_ref(node, params, skip_swa)
+        for each in node.upward():
+            each.locks -= 1
+            if not each.locks:
+                self._protected -= each.end - each.start
+                self._changed(each)

@@ -1,0 +1,15 @@
+"""Which computed prefixes are kept for later requests, and which go first when room is needed."""
+
+from kvconform.reference.caches.chunk import ChunkCache
+from kvconform.reference.caches.mamba_radix import MambaRadixCache
+from kvconform.reference.caches.page_hash import PageHasher
+from kvconform.reference.caches.radix import RadixCache
+from kvconform.reference.caches.swa_radix import SwaRadixCache
+
+CLASSES = {
+    "cache.chunk": ChunkCache,
+    "cache.radix": RadixCache,
+    "cache.swa_radix": SwaRadixCache,
+    "cache.mamba_radix": MambaRadixCache,
+    "storage.page_hash": PageHasher,
+}

@@ -1,0 +1,168 @@
+"""cache.mamba_radix: a node may hold one state, which stands for the prefix that ends with the node."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from kvconform.contract import IllegalCallError
+from kvconform.contract.cache_configs import MambaRadixConfig
+from kvconform.contract.caches import EvictParams, InsertParams, InsertResult, MatchPrefixParams, MatchResult, NodeInfo
+from kvconform.contract.requests import OutOfSlotsError, Req
+from kvconform.reference.caches.base import Lock
+from kvconform.reference.caches.node import Key, Node
+from kvconform.reference.caches.radix import RadixCache, Tally
+from kvconform.reference.indices import as_list, as_tensor, require
+from kvconform.reference.mamba.allocator import MambaAllocator
+
+
+class MambaRadixCache(RadixCache):
+    def __init__(self, config: MambaRadixConfig, create: Callable[..., Any], **parts: Any) -> None:
+        super().__init__(config, create, **parts)
+        table = self.req_to_token_pool
+        self.mamba_allocator = create(config.mamba_allocator()) if table is None else table.mamba_allocator
+
+    def reset(self) -> None:
+        super().reset()
+        self.with_state: list[Node] = []
+        """The state order, from oldest to newest."""
+
+    def supports_mamba(self) -> bool:
+        return True
+
+    def mamba_evictable_size(self) -> int:
+        return sum(node.state_locks == 0 for node in self.with_state)
+
+    def mamba_protected_size(self) -> int:
+        return sum(node.state_locks > 0 for node in self.with_state)
+
+    def available_and_evictable_str(self) -> str:
+        states = f"available {self.mamba_allocator.available_size()}, evictable {self.mamba_evictable_size()}"
+        return f"{super().available_and_evictable_str()}; states: {states}"
+
+    def _describe(self, node: Node) -> NodeInfo:
+        return super()._describe(node)._replace(mamba_slot=node.state, mamba_locks=node.state_locks)
+
+    def _renew(self, node: Node) -> None:
+        if node.state is not None:
+            self.with_state = [*(each for each in self.with_state if each is not node), node]
+
+    def _split(self, lower: Node, length: int) -> Node:
+        self._renew(lower)
+        return super()._split(lower, length)
+
+    def _best(self, path: list[Node]) -> Node:
+        return next((node for node in reversed(path) if node.state is not None), self.root)
+
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        req = params.req if params.cow_mamba else None
+        require(not params.cow_mamba or None not in (req, self.req_to_token_pool), "a copy needs a request and a table")
+        match = super().match_prefix(params)
+        if req is not None and match.best_match_node.state is not None:
+            self._copy_state_to(req, match.best_match_node)
+        step = math.lcm(self.config.mamba_chunk_size, self.page_size)
+        branching = match.full_kv_hit_length // step * step
+        return match._replace(mamba_branching_seqlen=branching if branching > len(match.device_indices) else None)
+
+    def insert(self, params: InsertParams) -> InsertResult:
+        inserted = super().insert(params)
+        node = inserted.last_device_node
+        if node is self.root or node.state is not None:
+            return inserted._replace(mamba_exist=True)
+        node.state = _state_of(params)
+        self._renew(node)
+        return inserted
+
+    def _check_insert(self, key: Key, row: list[int], params: InsertParams) -> None:
+        super()._check_insert(key, row, params)
+        state = _state_of(params)
+        require(all(node.state != state for node in self.with_state), f"state slot {state} is in the tree already")
+        if isinstance(self.mamba_allocator, MambaAllocator):
+            self.mamba_allocator.check_free([state])
+
+    def inc_lock_ref(self, node: Node) -> Lock:
+        lock = super().inc_lock_ref(node)
+        lock.state = node.state is not None
+        node.state_locks += lock.state
+        return lock
+
+    def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
+        super().dec_lock_ref(node, params, skip_swa)
+        node.state_locks -= params.state
+
+    # Eviction
+
+    def _room(self) -> tuple[int, int, int]:
+        return self.token_to_kv_pool_allocator.available_size(), 0, self.mamba_allocator.available_size()
+
+    def _evict_state(self, freed: Tally) -> bool:
+        victim = next((node for node in self.with_state if node.state_locks == 0), None)
+        if victim is None:
+            return False
+        if self._is_candidate(victim):
+            self._remove(victim, freed)
+        else:
+            self._free_state(victim, freed)
+        return True
+
+    def _free_node(self, node: Node, freed: Tally) -> None:
+        super()._free_node(node, freed)
+        self._free_state(node, freed)
+
+    def _free_state(self, node: Node, freed: Tally) -> None:
+        if node.state is not None:
+            self.mamba_allocator.free(as_tensor([node.state]))
+            self.with_state.remove(node)
+            node.state = None
+            freed.states += 1
+
+    # Requests
+
+    def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
+        """The request goes on changing its state, so the tree gets a copy."""
+        own, copy = _own_state(req), self._take_state()
+        self.req_to_token_pool.mamba_pool.copy_from(own, copy)
+        if self._cache_unfinished(req, chunked, copy).mamba_exist:
+            self.mamba_allocator.free(copy)
+
+    def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
+        inserted = self._cache_finished(req, is_insert, kv_len_to_handle, _own_state(req))
+        if inserted is None or inserted.mamba_exist:
+            self.req_to_token_pool.free_mamba_cache(req)
+            return
+        kv = req.kv
+        if kv.mamba_ping_pong_track_buffer is not None:
+            self.mamba_allocator.free(kv.mamba_ping_pong_track_buffer[kv.mamba_ping_pong_track_buffer != -1])
+        kv.mamba_pool_idx = kv.mamba_ping_pong_track_buffer = kv.mamba_next_track_idx = kv.mamba_last_track_idx = None
+
+    def _copy_state_to(self, req: Req, node: Node) -> None:
+        assert node.state is not None
+        if req.kv.mamba_pool_idx is None:
+            lock = self.inc_lock_ref(node)
+            try:
+                req.kv.mamba_pool_idx = self._take_state()[0]
+            finally:
+                self.dec_lock_ref(node, lock)
+        self.req_to_token_pool.mamba_pool.copy_from(as_tensor([node.state]), _own_state(req))
+        req.kv.mamba_needs_clear = False
+
+    def _take_state(self) -> Tensor:
+        if self.mamba_allocator.available_size() == 0:
+            self.evict_for_alloc(EvictParams(mamba_num=1))
+        slot: Tensor | None = self.mamba_allocator.alloc(1)
+        if slot is None:
+            raise OutOfSlotsError(f"no state slot is left ({self.available_and_evictable_str()})")
+        return slot
+
+
+def _state_of(params: InsertParams) -> int:
+    states = [] if params.mamba_value is None else as_list(params.mamba_value)
+    require(len(states) == 1, f"an insert needs one state slot, not {len(states)}")
+    return states[0]
+
+
+def _own_state(req: Req) -> Tensor:
+    if req.kv.mamba_pool_idx is None:
+        raise IllegalCallError("the request holds no state slot")
+    return req.kv.mamba_pool_idx.reshape(1)
