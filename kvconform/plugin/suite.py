@@ -46,7 +46,9 @@ class Suite:
     def check(self, name: str, case: Case, properties: list[tuple[str, Any]]) -> None:
         """Leaves what it counted in `properties`, which reach the summary and JUnit XML."""
         backend = self.backends[name]
-        properties.append(("backend", name))
+        properties += [("backend", name), ("mode", backend.mode)]
+        if (component := case.id.partition("/")[0]) not in backend.factories:
+            pytest.skip(f"unsupported: backend {backend.name} does not support {component}")
         scenario = case.scenario(self.options.seed)
         if reason := scenario.unsupported(backend):
             pytest.skip(f"unsupported: {reason}")

@@ -67,4 +67,5 @@ class Summary:
 
     def _idle_backends(self) -> list[str]:
         """Those that had cases selected, and took none. With no case selected, pytest itself exits with 5."""
-        return [name for name, tally in self._tallies.items() if tally.steps == 0]
+        idle = [name for name, tally in self._tallies.items() if tally.steps == 0]
+        return idle if self._suite.options.backend or len(idle) == len(self._tallies) else []

@@ -1,0 +1,150 @@
+"""What the optimized code promises beyond its results. None of this needs a GPU, or runs on one."""
+
+import re
+from collections import defaultdict
+
+import pytest
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from kvconform.backends import load_backend
+from kvconform.conformance.catalog import all_cases
+from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
+from kvconform.engine.runner import run
+from kvconform.optimized.backend import torch_backend
+from kvconform.optimized.kernels.triton import jit
+from kvconform.reference.backend import REFERENCE
+
+TRITON = load_backend("triton", "cpu")
+TARGETS = {"ptx": GPUTarget("cuda", 90, 32), "amdgcn": GPUTarget("hip", "gfx942", 64)}
+
+
+def record_launches(cases):
+    """The kernel and named arguments of each launch that these cases make."""
+    launches, launch = [], jit.Function.launch
+
+    def spy(function, grid, *args, **constants):
+        launches.append((function, dict(zip(function.arg_names, args, strict=False)), constants))
+        launch(function, grid, *args, **constants)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jit.Function, "launch", spy)
+        for case in cases:
+            assert run(case.scenario(0), REFERENCE, TRITON).failure is None
+    return launches
+
+
+def signature(args):
+    """Integers are passed at run time, so 1 must not count as a constant."""
+    return {name: "i32" if type(value) is int else mangle_type(value) for name, value in args.items()}
+
+
+def test_every_kernel_compiles_for_sm_90_and_gfx942(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    launches = record_launches(case for case in all_cases() if case.level == "smoke")
+    variants = {
+        (function, *signature(args).values()): (function, args, constants) for function, args, constants in launches
+    }
+    assert {function for function, *_ in variants} == set(jit.LAUNCHABLE)
+    for function, args, constants in variants.values():
+        constants = constants | {name: None for name, value in args.items() if value is None}
+        source = ASTSource(function, signature(args) | dict.fromkeys(constants, "constexpr"), constants)
+        code = {kind: triton.compile(source, target=target).asm[kind] for kind, target in TARGETS.items()}
+        assert all(code.values())
+        if args.get("scale_bits") is not None:  # Any other division, or flushed subnormals, would change bits.
+            assert set(re.findall(r"\b(?:div|rcp)\.\S*f32|\S*\.ftz\S*", code["ptx"])) == {"div.rn.f32"}
+
+
+def specialization(function, args, constants):
+    """What Triton's cache is keyed on: types, constants, and for some arguments whether 1 or divisible by 16."""
+    numbers = [
+        value.data_ptr() if isinstance(value, torch.Tensor) else value
+        for parameter, value in zip(function.params, args.values(), strict=False)
+        if not parameter.do_not_specialize and value is not None
+    ]
+    return (*signature(args).values(), *constants.values(), *((number == 1, number % 16 == 0) for number in numbers))
+
+
+@pytest.mark.parametrize(
+    ("case_id", "most"),
+    [
+        ("allocator.paged/sweep/batch-sizes-page4", 1),
+        ("pool.req_to_token/sweep/batch-sizes", 1),
+        ("pool.req_to_token/sweep/long-runs", 1),
+        ("pool.mha/sweep/batch-sizes", 4),  # K and V differ in width, and a call has one layer or all.
+    ],
+)
+def test_lengths_cause_no_recompiles(case_id, most):
+    variants = defaultdict(set)
+    for launch in record_launches(case for case in all_cases() if case.id == case_id):
+        variants[launch[0]].add(specialization(*launch))
+    assert 1 <= max(map(len, variants.values())) <= most
+
+
+def serve(allocator, device):
+    """One prefill, one decode, and a free by segment."""
+    if allocator.page_size == 1:
+        return allocator.free(allocator.alloc(40))
+    zero, length = torch.tensor([0]), torch.tensor([40])
+    row = allocator.alloc_extend(zero.to(device), zero, length.to(device), length, zero.to(device) - 1, 40)
+    allocator.alloc_decode(length.to(device) + 1, length + 1, row[-1:])
+    if not hasattr(allocator, "size_swa"):
+        allocator.free_segment(row, start_pos=0)
+    return None
+
+
+def configs(size):
+    return [
+        TokenConfig(size=size),
+        PagedConfig(size=size, page_size=4),
+        SwaConfig(size=size, size_swa=size, page_size=4),
+    ]
+
+
+@pytest.mark.parametrize("config", configs(256), ids=lambda config: config.component)
+def test_allocation_never_waits_for_the_device(config):
+    """A tensor on the meta device has no data, so any wait for one would raise."""
+    allocator = torch_backend(torch.device("meta")).create(config)
+    serve(allocator, "meta")
+    assert allocator.available_size() == (
+        212 if config.component == "allocator.swa" else 256 - 4 * (config.page_size > 1)
+    )
+
+
+class ElementsMade(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not any(out.alias_info for out in operator._schema.returns):
+            self.count += result.numel()
+        return result
+
+
+@pytest.mark.parametrize(("small", "large"), [*zip(configs(256), configs(1 << 20), strict=True)])
+def test_a_call_makes_no_more_in_a_larger_pool(small, large):
+    counts = []
+    for allocator in (load_backend("torch", "cpu").create(config) for config in (small, large)):
+        with ElementsMade() as made:
+            serve(allocator, "cpu")
+        counts.append(made.count)
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_refused_call_launches_nothing():
+    allocator, before = TRITON.create(PagedConfig(size=4, page_size=4)), TRITON.launches()
+    zeros, ones = torch.zeros(2, dtype=torch.int64), torch.ones(2, dtype=torch.int64)
+    assert allocator.alloc_extend(zeros, zeros, ones, ones, -ones, 2) is None
+    assert allocator.alloc_decode(ones, ones, -ones) is None
+    assert TRITON.launches() == before
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_slots_past_32_bits_come_out_whole(backend):
+    allocator = load_backend(backend, "cpu").create(PagedConfig(size=1 << 33, page_size=1 << 10))
+    length = torch.tensor([(1 << 32) + 6])
+    assert allocator.alloc_decode(length, length, length + 1022).tolist() == [(1 << 32) + 1029]
