@@ -6,7 +6,7 @@ from typing import Any
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators import rules
 from kvconform.conformance.allocators.invariants import PlainInvariants, SwaInvariants
-from kvconform.conformance.allocators.relocation import relocated
+from kvconform.conformance.allocators.relocation import Numbering, relocated
 from kvconform.contract import Backend, PagedConfig, SwaConfig, TokenConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
@@ -18,11 +18,17 @@ MAX_SLOTS = 1 << 24
 _FACTS = ("size", "size_full", "size_swa", "page_size", "need_sort")
 
 
+def check_slots(name: str, size: int) -> None:
+    if size > MAX_SLOTS:
+        raise BadInputError(f"{name} {size} is past the limit of {MAX_SLOTS} slots")
+
+
 class AllocatorComponent(Component):
+    numbering = Numbering()
+
     def check_size(self, config: Any) -> None:
         for name in ("size", "size_swa"):
-            if getattr(config, name, 0) > MAX_SLOTS:
-                raise BadInputError(f"{name} {getattr(config, name)} is past the limit of {MAX_SLOTS} slots")
+            check_slots(name, getattr(config, name, 0))
 
     def fill(self, subject: Any, config: Any, seed: int) -> None:
         """An allocator has no buffer."""
@@ -40,7 +46,7 @@ class AllocatorComponent(Component):
         return rules.MAPPING if observation == "swa_mapping" else operation.rule
 
     def loosen(self, calls: Sequence[Call]) -> Sequence[Step]:
-        return list(relocated(calls))
+        return list(relocated(calls, self.numbering))
 
 
 class SwaComponent(AllocatorComponent):

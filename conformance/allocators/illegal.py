@@ -1,6 +1,6 @@
 """Calls that break a precondition. With `debug` on, each is refused, and the drain shows that nothing moved."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
@@ -8,12 +8,12 @@ from kvconform.conformance.allocators.moves import Drain
 from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
 from kvconform.contract.configs import Config
 from kvconform.engine.component import Component, Operation
-from kvconform.engine.scenario import Call, Case, Scenario
+from kvconform.engine.scenario import Call, Case, Move, Scenario
 
-_ROW = op.AllocExtend([0], [6], [-1])
+ROW = op.AllocExtend([0], [6], [-1])
 """At page size 4 it gives slots 4 to 9."""
 
-_PAGED: dict[str, list[Operation]] = {
+PAGED_WRONG: dict[str, list[Operation]] = {
     "slot-out-of-range": [op.Free([4, 999]), op.Free([-1]), op.Free([0]), op.FreeSegment([996], 0)],
     "free-page": [op.Free([4, 12]), op.FreeSegments([op.Piece([4], 0), op.Piece([12], 4)])],
     "repeated-slot": [op.Free([4, 4]), op.FreeSegments([op.Piece([4], 0), op.Piece([4], 4)])],
@@ -36,7 +36,7 @@ _PAGED: dict[str, list[Operation]] = {
         op.Alloc(3),
     ],
 }
-_WINDOW: dict[str, list[Operation]] = {
+WINDOW_WRONG: dict[str, list[Operation]] = {
     "full-side-before-peers": [op.FreeFull([4]), op.FreeFullSegments([op.Piece([8], 4)])],
     "wrong-tail": [
         op.AllocExtendSwaTail([0], [6], [-1], 3),
@@ -53,21 +53,33 @@ _WINDOW: dict[str, list[Operation]] = {
 }
 
 
-def _case(name: str, component: Component, config: Config, before: list[Operation], wrong: list[Operation]) -> Case:
+def refused(
+    name: str,
+    component: Component,
+    config: Config,
+    before: Sequence[Operation],
+    wrong: Sequence[Operation],
+    drain: Callable[[], Move] = Drain,
+) -> Case:
     calls = [*map(Call, before), *(Call(operation, illegal=True) for operation in wrong)]
     closing = [Call(op.GroupEnd())] if op.GroupBegin() in before else []
-    return Case.fixed(f"illegal/{name}", "standard", Scenario(component, config, [*calls, *closing, Drain()]))
+    return Case.fixed(f"illegal/{name}", "standard", Scenario(component, config, [*calls, *closing, drain()]))
+
+
+def refused_in_a_group(component: Component, config: Config, drain: Callable[[], Move] = Drain) -> Case:
+    before = [ROW, op.GroupBegin(), op.FreeSegment([8, 9], 4)]
+    wrong = [op.Free([9]), op.AllocDecode([7], [9]), op.GroupBegin()]
+    return refused("in-a-group", component, config, before, wrong, drain)
 
 
 def cases() -> Iterator[Case]:
     token = TokenConfig(size=4, debug=True)
-    yield _case("wrong-slots", TOKEN, token, [op.Alloc(2)], [op.Free([1, 1]), op.Free([3]), op.Free([0]), op.Alloc(-1)])
+    yield refused(
+        "wrong-slots", TOKEN, token, [op.Alloc(2)], [op.Free([1, 1]), op.Free([3]), op.Free([0]), op.Alloc(-1)]
+    )
     swa = SwaConfig(size=16, size_swa=16, page_size=4, debug=True)
     for component, config in ((PAGED, PagedConfig(size=16, page_size=4, debug=True)), (SWA, swa)):
-        for name, wrong in (_PAGED | _WINDOW if component is SWA else _PAGED).items():
-            yield _case(name, component, config, [_ROW], wrong)
-        in_group: list[Operation] = [_ROW, op.GroupBegin(), op.FreeSegment([8, 9], 4)]
-        yield _case(
-            "in-a-group", component, config, in_group, [op.Free([9]), op.AllocDecode([7], [9]), op.GroupBegin()]
-        )
-    yield _case("page-without-a-peer", SWA, swa, [_ROW, op.FreeSwa([8])], [op.AllocDecode([7], [9])])
+        for name, wrong in (PAGED_WRONG | WINDOW_WRONG if component is SWA else PAGED_WRONG).items():
+            yield refused(name, component, config, [ROW], wrong)
+        yield refused_in_a_group(component, config)
+    yield refused("page-without-a-peer", SWA, swa, [ROW, op.FreeSwa([8])], [op.AllocDecode([7], [9])])

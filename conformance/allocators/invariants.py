@@ -70,6 +70,8 @@ class PlainInvariants:
 class SwaInvariants(PlainInvariants):
     """The window pool's pages are followed through the mapping, as a caller would."""
 
+    group_holds_peers = True
+
     def __init__(self, config: SwaConfig) -> None:
         super().__init__(config)
         self.window = Ledger("window pool", config.size_swa, config.page_size)
@@ -98,7 +100,7 @@ class SwaInvariants(PlainInvariants):
     def release(self, operation: Operation, before: State) -> None:
         slots = slots_of(operation)
         if isinstance(operation, op.FreeSwa):
-            self.window.give_back(self._peers(slots, before), self.in_group)
+            self.window.give_back(self._peers(slots, before), self.in_group and self.group_holds_peers)
         elif isinstance(operation, op.FreeFull | op.FreeFullSegments):
             self.pool.give_back(slots, self.in_group)
         elif isinstance(operation, op.Free | op.FreeSegment | op.FreeSegments):

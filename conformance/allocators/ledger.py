@@ -25,9 +25,11 @@ class Ledger:
         self.owned: set[int] = set()
         self.held: set[int] = set()
 
+    def pages_for(self, spans: Sequence[Span]) -> int:
+        return sum(len(range(start + -start % self.page_size, stop, self.page_size)) for start, stop, _ in spans)
+
     def fits(self, spans: Sequence[Span]) -> bool:
-        edges = sum(len(range(start + -start % self.page_size, stop, self.page_size)) for start, stop, _ in spans)
-        return edges <= self.capacity - len(self.owned) - len(self.held)
+        return self.pages_for(spans) * self.page_size <= self.available()
 
     def hand_out(self, spans: Sequence[Span], slots: Sequence[int]) -> None:
         expect(rules.CONTIGUOUS, f"{self.name} slots", sum(stop - start for start, stop, _ in spans), len(slots))
@@ -38,7 +40,7 @@ class Ledger:
             due = np.where(opens, row[1:] // self.page_size * self.page_size, row[:-1] + 1)
             for at in np.flatnonzero(due != row[1:]):
                 expect(rules.CONTIGUOUS, f"{self.name}, request {request}, position {start + at}", due[at], row[at + 1])
-            self._own((row[1:][opens] // self.page_size).tolist())
+            self.own((row[1:][opens] // self.page_size).tolist())
             done += stop - start
 
     def give_back(self, slots: Iterable[int], hold: bool) -> None:
@@ -50,11 +52,14 @@ class Ledger:
     def clear(self) -> None:
         self.owned, self.held = set(), set()
 
-    def check_available(self, seen: int) -> None:
-        due = (self.capacity - len(self.owned) - len(self.held)) * self.page_size
-        expect(rules.CONSERVED, f"available slots of the {self.name}", due, seen)
+    def available(self) -> int:
+        """In slots."""
+        return (self.capacity - len(self.owned) - len(self.held)) * self.page_size
 
-    def _own(self, pages: list[int]) -> None:
+    def check_available(self, seen: int) -> None:
+        expect(rules.CONSERVED, f"available slots of the {self.name}", self.available(), seen)
+
+    def own(self, pages: Iterable[int]) -> None:
         for page in pages:
             if page in self.owned or page in self.held or not 1 <= page <= self.capacity:
                 raise BrokenRuleError(rules.ONE_OWNER, Difference(self.name, "a free page", f"page {page}"))

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from random import Random
+from typing import ClassVar
 
 from kvconform.conformance.allocators import operations as op
+from kvconform.contract.configs import ExtendingConfig
 from kvconform.engine.component import Operation
 from kvconform.engine.scenario import Move, Session
 
@@ -20,7 +22,8 @@ def rows_of(session: Session) -> defaultdict[int, list[int]]:
 
 def extends(session: Session) -> bool:
     """Otherwise rows grow by `alloc`."""
-    return bool(session.config.page_size > 1 or session.config.component == "allocator.paged")
+    config = session.config
+    return isinstance(config, ExtendingConfig) and (config.page_size > 1 or config.component != "allocator.swa")
 
 
 def last_slot(row: list[int]) -> int:
@@ -36,14 +39,10 @@ def append(session: Session, operation: Operation, new_tokens: dict[int, int]) -
             done += count
 
 
-def _can_grow(session: Session, row: list[int]) -> bool:
-    """A partly filled page that has lost its window page cannot be continued."""
-    mapping = session.state.get("swa_mapping")
-    return mapping is None or len(row) % session.config.page_size == 0 or bool(mapping.tensor[row[-1]] > 0)
-
-
 class Grow(Move, frozen=True):
     """One batch of `(request, new tokens)`."""
+
+    extend: ClassVar[type[op.AllocExtend]] = op.AllocExtend
 
     batch: list[tuple[int, int]]
     decode: bool = False
@@ -52,7 +51,9 @@ class Grow(Move, frozen=True):
     def play(self, session: Session) -> None:
         rows = rows_of(session)
         new = {
-            request: 1 if self.decode else count for request, count in self.batch if _can_grow(session, rows[request])
+            request: 1 if self.decode else count
+            for request, count in self.batch
+            if self.can_grow(session, rows[request])
         }
         if not new:
             return
@@ -63,7 +64,12 @@ class Grow(Move, frozen=True):
         elif self.decode:
             append(session, op.AllocDecode(seq_lens, last_loc), new)
         else:
-            append(session, op.AllocExtend(prefix_lens, seq_lens, last_loc), new)
+            append(session, self.extend(prefix_lens, seq_lens, last_loc), new)
+
+    def can_grow(self, session: Session, row: list[int]) -> bool:
+        """A partly filled page that has lost its window page cannot be continued."""
+        mapping = session.state.get("swa_mapping")
+        return mapping is None or len(row) % session.config.page_size == 0 or bool(mapping.tensor[row[-1]] > 0)
 
 
 def decode(requests: range | list[int]) -> Grow:
@@ -142,6 +148,11 @@ class ToggleGroup(Move, frozen=True):
         caller.in_group = not caller.in_group
 
 
+def close_group(session: Session) -> None:
+    if session.memory(Caller).in_group:
+        ToggleGroup().play(session)
+
+
 class Merge(Move, frozen=True):
     def play(self, session: Session) -> None:
         session.call(op.Merge())
@@ -158,8 +169,7 @@ class Drain(Move, frozen=True):
     """Takes every free page and asks for one more. That shows the free order with no look at private fields."""
 
     def play(self, session: Session) -> None:
-        if session.memory(Caller).in_group:
-            ToggleGroup().play(session)
+        close_group(session)
         for size in (session.state["available_size"], session.config.page_size):
             session.call(op.AllocExtend([0], [size], [-1]) if extends(session) else op.Alloc(size))
         if extends(session) and (rest := session.state.get("full_available_size")):

@@ -1,6 +1,7 @@
 """Every alignment, where there are few enough, and the sizes around a kernel's block edges."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import combinations_with_replacement, product
 from random import Random
 from typing import get_args
@@ -9,14 +10,16 @@ import msgspec
 
 from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
 from kvconform.conformance.allocators.moves import Drain, Finish, FinishInPieces, Grow, Reset, ToggleGroup, decode
-from kvconform.conformance.allocators.traffic import WHOLE_ROW, config_of
+from kvconform.conformance.allocators.traffic import PAGE_SIZES, WHOLE_ROW, config_of
 from kvconform.conformance.allocators.window_moves import FinishSideBySide, GrowWithTail, Slide
-from kvconform.contract.configs import MergeRule
+from kvconform.contract.configs import AllocatorConfig, MergeRule
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Case, Level, Move, Scenario
 
 Sweep = tuple[int, list[Move]]
 """The pages that it needs, and its moves."""
+SweepOf = Callable[[int], Sweep]
+"""From a page size."""
 
 
 def _lengths(page_size: int) -> list[int]:
@@ -41,7 +44,7 @@ def decode_alignments(page_size: int) -> Sweep:
     return 6 * len(lengths), [Grow(list(enumerate(lengths))), *[decode(range(len(lengths)))] * 3]
 
 
-def batch_sizes(*sizes: int) -> Callable[[int], Sweep]:
+def batch_sizes(*sizes: int) -> SweepOf:
     def sweep(page_size: int) -> Sweep:
         steps: list[Move] = []
         for size in sizes:
@@ -104,12 +107,23 @@ def tails(page_size: int) -> Sweep:
     return 4 * len(shapes), [prefill, *(GrowWithTail(row, *shape[1:]) for row, shape in enumerate(shapes))]
 
 
-def _case(component: Component, name: str, level: Level, page_size: int, sweep: Callable[[int], Sweep]) -> Case:
+def sweep_case(
+    component: Component,
+    name: str,
+    level: Level,
+    page_size: int,
+    sweep: SweepOf,
+    sized: Callable[[int, int], AllocatorConfig] | None = None,
+    drain: Callable[[], Move] = Drain,
+) -> Case:
+    """`sized` gives a config from a number of pages and a page size."""
+
     def build(_: Random) -> Scenario:
         num_pages, steps = sweep(page_size)
+        config = (sized or partial(config_of, component))(num_pages + 30, page_size)
         # Every third page goes back first, then the others, so that no run of free pages is long or ascending.
         scatter = [Grow([(row, page_size) for row in range(30)]), *(Finish(list(range(at, 30, 3))) for at in range(3))]
-        return Scenario(component, config_of(component, num_pages + 30, page_size), [*scatter, *steps, Drain()])
+        return Scenario(component, config, [*scatter, *steps, drain()])
 
     return Case(f"{component.name}/sweep/{name}-page{page_size}", level, build)
 
@@ -125,32 +139,36 @@ def _merge_threshold(component: Component, page_size: int, rule: MergeRule | Non
 
 
 def cases() -> Iterator[Case]:
-    yield _case(TOKEN, "batch-sizes", "standard", 1, batch_sizes(1, 2, 1023, 1025))
-    yield _case(TOKEN, "segment-cuts", "standard", 1, segment_cuts)
+    yield sweep_case(TOKEN, "batch-sizes", "standard", 1, batch_sizes(1, 2, 1023, 1025))
+    yield sweep_case(TOKEN, "segment-cuts", "standard", 1, segment_cuts)
     yield Case.fixed("sweep/merge", "standard", _merge_threshold(TOKEN, 1, None))
     for component in (PAGED, SWA):
-        for page_size in (1 << exponent for exponent in range(9)):
+        for page_size in PAGE_SIZES:
             usual: Level = "smoke" if page_size == 4 else "standard"
-            yield _case(component, "extend", usual, page_size, extend_alignments)
-            yield _case(component, "decode", usual, page_size, decode_alignments)
+            yield sweep_case(component, "extend", usual, page_size, extend_alignments)
+            yield sweep_case(component, "decode", usual, page_size, decode_alignments)
         for page_size in (2, 4, 8):
             level: Level = "standard" if page_size == (4 if component is PAGED else 2) else "deep"
-            yield _case(component, "extend-alone", level, page_size, extend_alignments_alone)
-            yield _case(component, "segment-bounds", level, page_size, segment_bounds)
-            yield _case(component, "segment-bounds-grouped", level, page_size, lambda at: segment_bounds(at, True))
-            yield _case(component, "segment-cuts", level, page_size, segment_cuts)
-            yield _case(component, "segment-cuts-grouped", level, page_size, lambda at: segment_cuts(at, True))
-            yield _case(component, "segment-gaps", level, page_size, segment_gaps)
+            yield sweep_case(component, "extend-alone", level, page_size, extend_alignments_alone)
+            yield sweep_case(component, "segment-bounds", level, page_size, segment_bounds)
+            yield sweep_case(component, "segment-bounds-grouped", level, page_size, lambda at: segment_bounds(at, True))
+            yield sweep_case(component, "segment-cuts", level, page_size, segment_cuts)
+            yield sweep_case(component, "segment-cuts-grouped", level, page_size, lambda at: segment_cuts(at, True))
+            yield sweep_case(component, "segment-gaps", level, page_size, segment_gaps)
             if component is SWA:
-                yield _case(SWA, "full-segment-cuts", level, page_size, full_segment_cuts)
-                yield _case(SWA, "full-segment-cuts-grouped", level, page_size, lambda at: full_segment_cuts(at, True))
-                yield _case(SWA, "slide", level, page_size, slides)
-                yield _case(SWA, "tail", level, page_size, tails)
-        yield _case(component, "batch-of-1100", "smoke", 4, batch_sizes(1100))
-        yield _case(component, "batch-sizes", "standard", 4, batch_sizes(1, 2, 3, 32, 33, 128, 129, 1023, 1024, 1025))
-        yield _case(component, "batch-sizes-large", "deep", 16, batch_sizes(2047, 2048, 2049, 4097, 8193))
-        yield _case(component, "long-rows", "standard", 4, long_rows)
-        yield _case(component, "long-rows", "deep", 64, long_rows)
+                yield sweep_case(SWA, "full-segment-cuts", level, page_size, full_segment_cuts)
+                yield sweep_case(
+                    SWA, "full-segment-cuts-grouped", level, page_size, lambda at: full_segment_cuts(at, True)
+                )
+                yield sweep_case(SWA, "slide", level, page_size, slides)
+                yield sweep_case(SWA, "tail", level, page_size, tails)
+        yield sweep_case(component, "batch-of-1100", "smoke", 4, batch_sizes(1100))
+        yield sweep_case(
+            component, "batch-sizes", "standard", 4, batch_sizes(1, 2, 3, 32, 33, 128, 129, 1023, 1024, 1025)
+        )
+        yield sweep_case(component, "batch-sizes-large", "deep", 16, batch_sizes(2047, 2048, 2049, 4097, 8193))
+        yield sweep_case(component, "long-rows", "standard", 4, long_rows)
+        yield sweep_case(component, "long-rows", "deep", 64, long_rows)
         for rule in get_args(MergeRule):
             name = f"sweep/merge-{rule.replace('_', '-')}"
             yield Case.fixed(name, "standard" if component is PAGED else "deep", _merge_threshold(component, 4, rule))

@@ -1,6 +1,6 @@
 """Seeded traffic: requests come, grow and leave a pool that is too small for all of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from random import Random
 
@@ -13,6 +13,7 @@ from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Case, Level, Move, Scenario
 
 WHOLE_ROW = 1 << 30
+PAGE_SIZES = tuple(1 << exponent for exponent in range(9))
 
 
 class Traffic:
@@ -83,19 +84,27 @@ def _scenario(
     return Scenario(component, config, [*steps, moves.Drain()], indices=form)
 
 
+def traffic_cases(
+    component: Component,
+    build: Callable[[int, bool, int, IndexForm, Random], Scenario],
+    page_sizes: Sequence[int] = PAGE_SIZES,
+    flag: str = "sorted",
+) -> Iterator[Case]:
+    """`build` takes a page size, whether `flag` is set, a number of moves, and the form of the indices."""
+    plain, usual = IndexForm(), 16 if 16 in page_sizes else page_sizes[0]
+    variants: dict[str, tuple[Level, int, bool, int, IndexForm]] = {
+        "int32-slots": ("standard", usual, False, 40, IndexForm(slot_dtype="int32")),
+        "strided-indices": ("standard", usual, False, 40, IndexForm(stride=3)),
+    }
+    for page_size in page_sizes:
+        for is_set in (False, True):
+            name = f"page{page_size}{f'-{flag}' * is_set}"
+            variants[name] = ("smoke" if page_size == usual else "standard", page_size, is_set, 40, plain)
+            variants[f"{name}-long"] = ("deep", page_size, is_set, 1000, plain)
+    for name, variant in variants.items():
+        yield Case(f"{component.name}/traffic/{name}", variant[0], partial(build, *variant[1:]))
+
+
 def cases() -> Iterator[Case]:
-    plain = IndexForm()
     for component in (TOKEN, PAGED, SWA):
-        page_sizes = [1] if component is TOKEN else [1 << exponent for exponent in range(9)]
-        usual = 1 if component is TOKEN else 16
-        variants: dict[str, tuple[Level, int, bool, int, IndexForm]] = {
-            "int32-slots": ("standard", usual, False, 40, IndexForm(slot_dtype="int32")),
-            "strided-indices": ("standard", usual, False, 40, IndexForm(stride=3)),
-        }
-        for page_size in page_sizes:
-            for need_sort in (False, True):
-                name = f"page{page_size}{'-sorted' * need_sort}"
-                variants[name] = ("smoke" if page_size == usual else "standard", page_size, need_sort, 40, plain)
-                variants[f"{name}-long"] = ("deep", page_size, need_sort, 1000, plain)
-        for name, variant in variants.items():
-            yield Case(f"{component.name}/traffic/{name}", variant[0], partial(_scenario, component, *variant[1:]))
+        yield from traffic_cases(component, partial(_scenario, component), [1] if component is TOKEN else PAGE_SIZES)
