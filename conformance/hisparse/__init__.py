@@ -1,0 +1,1 @@
+"""allocator.hisparse and allocator.hisparse_dsv4."""

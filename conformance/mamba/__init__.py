@@ -1,0 +1,1 @@
+"""allocator.mamba and pool.hybrid_req_to_token."""
