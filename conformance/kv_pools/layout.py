@@ -38,9 +38,9 @@ def parts(pool: KvPool, config: Any) -> dict[str, list[Views]]:
     return {"kv": [keys, values] if keys[0].shape[-1] == config.kv_lora_rank else [keys]}
 
 
-def as_rows(view: Tensor, config: Any) -> Tensor:
+def as_rows(view: Tensor, config: Any, slots: list[int] | slice = slice(None)) -> Tensor:
     """As integers `[slots, heads, dim]` on the CPU. It may share the pool's memory."""
-    return bits(view).cpu().reshape(config.size + config.page_size, -1, view.shape[-1])
+    return bits(view).reshape(config.size + config.page_size, -1, view.shape[-1])[slots].cpu()
 
 
 def content(pool: KvPool, config: Any) -> dict[str, Tensor]:

@@ -99,6 +99,11 @@ def check_size(config: Any, num_layers: int, loc: list[int]) -> None:
         raise BadInputError(f"a copy of {len(loc)} slots is past the limit of {MAX_TENSOR_BYTES} bytes")
 
 
+def _check_copy(config: Any, loc: list[int]) -> None:
+    for part in config.parts() or [config]:
+        check_size(part, part.layer_num, loc)
+
+
 class GetParts(Operation, frozen=True):
     op, rule, returns = "get_mla_kv_buffer", rules.READ, True
     layer_id: Int
@@ -120,12 +125,14 @@ class Read(Operation, frozen=True):
     loc: list[Int]
 
     def run(self, subject: KvPool, context: Context) -> Value:
-        config = context.config
+        return self.rows(subject, context.config)
+
+    def rows(self, subject: KvPool, config: Any) -> Value:
         check_size(config, 1, self.loc)
         if outside := [slot for slot in self.loc if not 0 <= slot < config.size + config.page_size]:
             raise IllegalCallError(f"slot {outside[0]} is outside the pool")
         views = subject.get_kv_buffer(self.layer_id)
-        k, v = (layout.as_rows(view, config)[self.loc] for view in views)
+        k, v = (layout.as_rows(view, config, self.loc) for view in views)
         if isinstance(config, MlaConfig) and k.shape[-1] == config.kv_lora_rank:
             k, v = torch.cat([k, v], dim=-1), k
         return {"k": rows_of(self.loc, k.view(views[0].dtype)), "v": rows_of(self.loc, v.view(views[1].dtype))}
@@ -137,7 +144,7 @@ class MoveSlots(Operation, frozen=True):
     src_loc: list[Int]
 
     def run(self, subject: KvPool, context: Context) -> None:
-        check_size(context.config, context.config.layer_num, self.src_loc)
+        _check_copy(context.config, self.src_loc)
         subject.move_kv_cache(context.slots("tgt_loc", self.tgt_loc), context.slots("src_loc", self.src_loc))
 
 
@@ -146,7 +153,7 @@ class Backup(Operation, frozen=True):
     indices: list[Int]
 
     def run(self, subject: KvPool, context: Context) -> None:
-        check_size(context.config, context.config.layer_num, self.indices)
+        _check_copy(context.config, self.indices)
         context.keep(subject.get_cpu_copy(context.slots("indices", self.indices)))
 
 

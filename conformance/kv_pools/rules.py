@@ -20,3 +20,6 @@ BUFFER_INFOS = Rule(
     "pool.buffer-infos", "An item is one page, and page `g` starts `g` items after its buffer's address."
 )
 LAYER_WAIT = Rule("pool.layer-wait", "Every getter first waits for its layer, counted from 0, on the transfer counter.")
+TRANSLATE = Rule(
+    "pool.translate", "A pool translates by the registered mapping as it is now, and never changes it. -1 maps to -1."
+)

@@ -12,6 +12,9 @@ Scale = float | Tensor | None
 Cells = tuple[int, slice] | tuple[Tensor, Tensor]
 """Cells of the request table: a run of one row, or a row and a position for each."""
 
+BufferInfos = tuple[list[int], list[int], list[int]]
+"""For each buffer: its address, its length in bytes, and the length of one page."""
+
 
 class RequestKv(Protocol):
     req_pool_idx: int | None
@@ -100,8 +103,7 @@ class KvPool(Protocol):
     def load_cpu_copy(self, kv_cache_cpu: Any, indices: Tensor) -> None:
         """Writes row `i` of a snapshot to `indices[i]`."""
 
-    def get_contiguous_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
-        """For each buffer: its address, its length in bytes, and the length of one page."""
+    def get_contiguous_buf_infos(self) -> BufferInfos: ...
 
     def get_kv_size_bytes(self) -> int | tuple[int, int]: ...
 

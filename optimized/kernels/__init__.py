@@ -34,6 +34,14 @@ class ExtendPlan(NamedTuple):
     num_tokens: int
 
 
+class Rows(NamedTuple):
+    """Some rows of `pages`, which is `[layers, pages, page_size, heads, dim]`. Strides make any layout look so."""
+
+    pages: Tensor
+    slots: Tensor | None = None
+    """None stands for slots 0, 1, 2 and so on."""
+
+
 @dataclass(frozen=True)
 class Kernels:
     extend: Callable[[Ring, ExtendPlan, Tensor, Tensor | None], Tensor]
@@ -64,3 +72,8 @@ class Kernels:
 
     move: Callable[[Tensor, Tensor, Tensor], None]
     """`(buffer, targets, sources)`: reads all sources, then stores them at the targets, slot 0 aside."""
+
+    copy: Callable[[Rows, Rows, bool], None]
+    """`(target, source, skip_padding)`: copies row `i` of the source to row `i` of the target. Their elements have
+    one size, their memory does not overlap, and at least one has slots. One may be in pinned host memory. With
+    `skip_padding`, the target's slot 0 stays as it is."""

@@ -9,8 +9,9 @@ from torch import Tensor
 from kvconform.contract import IllegalCallError
 from kvconform.contract.configs import DTYPE_NAMES, KvPoolConfig
 from kvconform.contract.pools import Scale, TransferCounter
-from kvconform.optimized.checks import check, check_range, check_unique, check_vectors
+from kvconform.optimized.checks import check, check_vectors
 from kvconform.optimized.kernels import Kernels
+from kvconform.optimized.pools.slots import check_slots
 
 _DTYPES = frozenset(getattr(torch, name) for name in DTYPE_NAMES)
 
@@ -103,8 +104,4 @@ class KvPool(ABC):
         return [self._kernels.gather(block, loc, dtype) for block in blocks]
 
     def _check_slots(self, loc: Tensor, written: bool) -> None:
-        check_vectors(loc)
-        if self._debug:
-            check_range(loc, 0, self.size + self.page_size, "slot")
-            if written:
-                check_unique(loc[loc > 0], "target slot")
+        check_slots(loc, self.size + self.page_size, written, self._debug)

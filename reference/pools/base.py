@@ -7,8 +7,9 @@ from torch import Tensor
 
 from kvconform.contract.configs import KvPoolConfig
 from kvconform.contract.pools import TransferCounter
-from kvconform.reference.indices import as_list, require, require_distinct, require_same_length, require_within
+from kvconform.reference.indices import as_list, require, require_same_length, require_within
 from kvconform.reference.pools.cast import as_bits
+from kvconform.reference.pools.slots import sources, targets
 
 
 class KvPool(ABC):
@@ -75,14 +76,11 @@ class KvPool(ABC):
         return index
 
     def _read(self, buffer: Tensor, loc: Tensor) -> Tensor:
-        require_within(as_list(loc), 0, self._num_slots - 1, "slot")
-        return as_bits(buffer)[loc].view(self.dtype)
+        return as_bits(buffer)[sources(loc, self._num_slots)].view(self.dtype)
 
     def _write(self, loc: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
         """For each `(buffer, rows)`, stores row `i` in slot `loc[i]`. Nothing is stored unless all of it can be."""
-        slots = as_list(loc)
-        require_within(slots, 0, self._num_slots - 1, "slot")
-        require_distinct([slot for slot in slots if slot != 0], "target slot")
+        slots = targets(loc, self._num_slots)
         for buffer, rows in writes:
             shape = [len(slots), *buffer.shape[1:]]
             require(list(rows.shape) == shape, f"rows have shape {list(rows.shape)}, not {shape}")

@@ -1,7 +1,7 @@
 """The kernels as vectorised PyTorch, for any device."""
 
 from kvconform.optimized.kernels import Kernels
-from kvconform.optimized.kernels.portable import pages, rows, table
+from kvconform.optimized.kernels.portable import pages, rows, table, transfer
 
 KERNELS = Kernels(
     extend=pages.extend,
@@ -13,4 +13,5 @@ KERNELS = Kernels(
     store=rows.store,
     gather=rows.gather,
     move=rows.move,
+    copy=transfer.copy,
 )

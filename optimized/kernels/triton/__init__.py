@@ -1,7 +1,7 @@
 """The kernels in Triton. They keep to what Triton 3.2 has."""
 
 from kvconform.optimized.kernels import Kernels
-from kvconform.optimized.kernels.triton import pages, rows, table
+from kvconform.optimized.kernels.triton import pages, rows, table, transfer
 
 KERNELS = Kernels(
     extend=pages.extend,
@@ -13,4 +13,5 @@ KERNELS = Kernels(
     store=rows.store,
     gather=rows.gather,
     move=rows.move,
+    copy=transfer.copy,
 )

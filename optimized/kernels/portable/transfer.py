@@ -1,0 +1,35 @@
+"""Bytes between two paged buffers, each in a layout of its own."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kvconform.optimized.kernels import Rows
+
+
+def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
+    """Between devices, the rows cross in one piece. A copy to the host waits for it."""
+    into, out_of = _as_words(target.pages, source.pages)
+    rows = out_of.flatten(1, 2) if source.slots is None else out_of[_places(out_of, source.slots)]
+    padding = into[:, 0, 0].clone() if skip_padding else None
+    if target.slots is None:
+        into.copy_(rows.view(into.shape))
+    else:
+        into[_places(into, target.slots)] = rows.to(into.device)
+    if padding is not None:
+        into[:, 0, 0] = padding
+
+
+def _places(pages: Tensor, slots: Tensor) -> tuple[slice, Tensor, Tensor]:
+    slots, page_size = slots.to(pages.device, torch.int64), pages.shape[2]
+    return slice(None), slots >> (page_size.bit_length() - 1), slots & (page_size - 1)
+
+
+def _as_words(*sides: Tensor) -> list[Tensor]:
+    """Indexing works element by element, so both sides become the widest integers that their layouts allow."""
+    width = sides[0].itemsize
+    if all(side.stride(-1) == 1 for side in sides):
+        counts = [count for side in sides for count in (side.shape[-1], side.storage_offset(), *side.stride()[:-1])]
+        width *= math.gcd(8 // width, *counts)
+    return [side.view(getattr(torch, f"int{8 * width}")) for side in sides]

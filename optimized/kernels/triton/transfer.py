@@ -1,0 +1,99 @@
+"""Bytes between two paged buffers, each in a layout of its own. A GPU reaches pinned host memory directly.
+
+An instance handles one tile of one layer: TOKENS rows by COLUMNS elements of the flattened `[heads, dim]` row.
+The masks cut the tile at both edges.
+"""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from kvconform.optimized.kernels import Rows
+from kvconform.optimized.kernels.triton.indexing import block_range, load_index
+from kvconform.optimized.kernels.triton.jit import Function, blocks, kernel
+from kvconform.optimized.kernels.triton.rows import MAX_COLUMNS, TILE
+
+
+def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
+    layers, _, _, heads, dim = target.pages.shape
+    on_device = target.pages if target.pages.is_cuda else source.pages
+    count = next(len(side.slots) for side in (target, source) if side.slots is not None)
+    columns = min(MAX_COLUMNS, 1 << (heads * dim - 1).bit_length())
+    copy_kernel.launch(
+        (blocks(count, TILE // columns), blocks(heads * dim, columns), layers),
+        *(_integers(on_device), *_arguments(target, on_device.device), *_arguments(source, on_device.device), count),
+        DST_PAGE=target.pages.shape[2],
+        SRC_PAGE=source.pages.shape[2],
+        HEADS=heads,
+        DIM=dim,
+        TOKENS=TILE // columns,
+        COLUMNS=columns,
+        SKIP_PADDING=skip_padding,
+    )
+
+
+def _integers(pages: torch.Tensor) -> torch.Tensor:
+    return pages.view(getattr(torch, f"int{8 * pages.itemsize}"))
+
+
+def _arguments(side: Rows, device: torch.device) -> tuple[Any, ...]:
+    """A lone layer's stride is never used, but it may grow with the token count and would cause recompiles."""
+    layer_stride, *strides = side.pages.stride()
+    slots = None if side.slots is None else side.slots.to(device, non_blocking=True)
+    slots_stride = 0 if slots is None else slots.stride(0)
+    return _integers(side.pages), layer_stride if len(side.pages) > 1 else 0, *strides, slots, slots_stride
+
+
+# What these arguments say about alignment lets the compiler use wide loads and stores.
+_AXES = ("", "_layer", "_page", "_offset", "_head", "_element")
+
+
+@kernel(*(side + axis for side in ("dst", "src") for axis in _AXES))
+def copy_kernel(
+    on_device: tl.tensor,  # Never read: the launch goes to the first argument's device.
+    dst: tl.tensor,
+    dst_layer: tl.tensor,
+    dst_page: tl.tensor,
+    dst_offset: tl.tensor,
+    dst_head: tl.tensor,
+    dst_element: tl.tensor,
+    dst_slots: tl.tensor,
+    dst_slots_stride: tl.tensor,
+    src: tl.tensor,
+    src_layer: tl.tensor,
+    src_page: tl.tensor,
+    src_offset: tl.tensor,
+    src_head: tl.tensor,
+    src_element: tl.tensor,
+    src_slots: tl.tensor,
+    src_slots_stride: tl.tensor,
+    count: tl.tensor,
+    DST_PAGE: tl.constexpr,
+    SRC_PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SKIP_PADDING: tl.constexpr,
+) -> None:
+    token, column = block_range(0, TOKENS), block_range(1, COLUMNS)
+    wanted = token < count
+    into, out_of = token, token
+    if dst_slots is not None:
+        into = load_index(dst_slots, dst_slots_stride, token, wanted)
+    if src_slots is not None:
+        out_of = load_index(src_slots, src_slots_stride, token, wanted)
+    if SKIP_PADDING:
+        wanted = wanted & (into != 0)
+    mask = wanted[:, None] & (column < HEADS * DIM)[None, :]
+    layer, head, element = tl.program_id(2).to(tl.int64), column // DIM, column % DIM
+    source = src + layer * src_layer + row_start(out_of, src_page, src_offset, SRC_PAGE)[:, None]
+    target = dst + layer * dst_layer + row_start(into, dst_page, dst_offset, DST_PAGE)[:, None]
+    bits = tl.load(source + (head * src_head + element * src_element)[None, :], mask=mask)
+    tl.store(target + (head * dst_head + element * dst_element)[None, :], bits, mask=mask)
+
+
+@Function
+def row_start(slot: tl.tensor, page_stride: tl.tensor, offset_stride: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    return slot // PAGE * page_stride + slot % PAGE * offset_stride

@@ -1,0 +1,35 @@
+"""Checks on a pool's slots, the lookup in an allocator's mapping, and a buffer's description."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from kvconform.contract import IllegalCallError
+from kvconform.contract.pools import BufferInfos
+from kvconform.optimized.checks import check_range, check_unique, check_vectors
+
+
+def check_slots(loc: Tensor, num_slots: int, written: bool, debug: bool) -> None:
+    check_vectors(loc)
+    if debug:
+        check_range(loc, 0, num_slots, "slot")
+        if written:
+            check_unique(loc[loc > 0], "target slot")
+
+
+def translate(mapping: Tensor | None, loc: Tensor, debug: bool) -> Tensor:
+    """Index -1 finds the -1 at the mapping's end."""
+    if mapping is None:
+        raise IllegalCallError("register_mapping has not been called")
+    if debug:
+        check_range(loc, -1, len(mapping) - 1, "slot")
+    return mapping[loc]
+
+
+def describe(buffers: Sequence[Tensor], item_rows: int = 1) -> BufferInfos:
+    """An item is that many entries of a buffer's first axis. An empty buffer has no item."""
+    return (
+        [buffer.data_ptr() for buffer in buffers],
+        [buffer.nbytes for buffer in buffers],
+        [buffer.nbytes // max(len(buffer), 1) * item_rows for buffer in buffers],
+    )

@@ -1,0 +1,166 @@
+"""pool.host_mha and pool.host_mla: a queue of slots, and buffers in one of five layouts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvconform.contract.host_pools import HostConfig, HostMhaConfig
+from kvconform.contract.pools import KvPool
+from kvconform.reference.indices import (
+    as_list,
+    as_tensor,
+    require,
+    require_distinct,
+    require_same_length,
+    require_within,
+)
+from kvconform.reference.pools.slots import sources, targets
+
+
+class HostPool:
+    def __init__(self, config: HostConfig, create: Callable[..., KvPool], device_pool: KvPool | None = None) -> None:
+        self.device_pool = pool = device_pool or create(*config.parts())
+        self.page_size = config.page_size
+        self.layer_num = config.layer_num
+        self.layout: str = config.layout
+        self.dtype = pool.store_dtype
+        if config.host_size is None:
+            self.page_num = int(config.size * config.host_to_device_ratio) // self.page_size + 1
+        else:
+            self.page_num = config.host_size // self.page_size
+        self.size = self.page_num * self.page_size
+
+        # For each host buffer, the `[slots, heads, dim]` rows of every device layer that it mirrors.
+        self._mirrored: list[list[Tensor]] = []
+        layers = range(pool.start_layer, pool.start_layer + pool.layer_num)
+        keys = [pool.get_key_buffer(layer).view(self.dtype) for layer in layers]
+        self._buffers: list[Tensor] = []
+        self.kv_buffer: Any
+        if isinstance(config, HostMhaConfig):
+            self.k_buffer = self._add_buffer(keys)
+            self.v_buffer = self._add_buffer([pool.get_value_buffer(layer).view(self.dtype) for layer in layers])
+            self.kv_buffer = (self.k_buffer, self.v_buffer)
+        elif self.layout == "page_first_kv_split":
+            self.k_buffer = self._add_buffer([rows[..., : config.kv_lora_rank] for rows in keys])
+            self.v_buffer = self._add_buffer([rows[..., config.kv_lora_rank :] for rows in keys])
+        else:
+            self.kv_buffer = self._add_buffer(keys)
+        self.size_per_token = sum(buffer.nbytes for buffer in self._buffers) // self.size
+        self.clear()
+
+    def _add_buffer(self, device_layers: list[Tensor]) -> Tensor:
+        _, heads, dim = device_layers[0].shape
+        shape = {
+            "layer_first": (self.layer_num, self.size, heads, dim),
+            "page_first": (self.size, self.layer_num, heads, dim),
+            "page_first_direct": (self.page_num, self.layer_num, self.page_size, heads, dim),
+            "page_first_kv_split": (self.page_num, self.layer_num, self.page_size, heads, dim),
+            "page_head": (self.page_num, heads, self.page_size, self.layer_num, dim),
+        }[self.layout]
+        self._mirrored.append(device_layers)
+        self._buffers.append(torch.zeros(shape, dtype=self.dtype))
+        return self._buffers[-1]
+
+    def _row(self, buffer: Tensor, layer: int, slot: int) -> Tensor:
+        """A `[heads, dim]` view."""
+        page, offset = divmod(slot, self.page_size)
+        match self.layout:
+            case "layer_first":
+                return buffer[layer, slot]
+            case "page_first":
+                return buffer[slot, layer]
+            case "page_head":
+                return buffer[page, :, offset, layer]
+        return buffer[page, layer, offset]
+
+    def _page(self, index: int) -> list[Tensor]:
+        """A view of the page in each buffer."""
+        require_within([index], 0, self.size - 1, "host slot")
+        page, offset = divmod(index, self.page_size)
+        require(offset == 0, f"host slot {index} does not start a page")
+        match self.layout:
+            case "layer_first":
+                return [buffer[:, index : index + self.page_size] for buffer in self._buffers]
+            case "page_first":
+                return [buffer[index : index + self.page_size] for buffer in self._buffers]
+        return [buffer[page : page + 1] for buffer in self._buffers]
+
+    def clear(self) -> None:
+        self._free = list(range(self.size))
+        self._allocated: set[int] = set()
+
+    def available_size(self) -> int:
+        return len(self._free)
+
+    def alloc(self, need_size: int) -> Tensor | None:
+        require(need_size >= 0 and need_size % self.page_size == 0, f"{need_size} slots are not whole pages")
+        if need_size > len(self._free):
+            return None
+        slots, self._free = self._free[:need_size], self._free[need_size:]
+        self._allocated.update(slots)
+        return as_tensor(slots)
+
+    def free(self, indices: Tensor) -> int:
+        slots = as_list(indices)
+        require_distinct(slots, "host slot")
+        for slot in slots:
+            require(slot in self._allocated, f"host slot {slot} is not allocated")
+        self._allocated.difference_update(slots)
+        self._free += slots
+        return len(slots)
+
+    def backup_from_device_all_layer(
+        self, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor, io_backend: str = "kernel"
+    ) -> None:
+        pairs = self._pairs(device_pool, host_indices, device_indices)
+        require_distinct(as_list(host_indices), "host slot")
+        for buffer, device_layers in zip(self._buffers, self._mirrored, strict=True):
+            for layer, rows in enumerate(device_layers):
+                for host_slot, device_slot in pairs:
+                    self._row(buffer, layer, host_slot).copy_(rows[device_slot])
+
+    def load_to_device_per_layer(
+        self,
+        device_pool: KvPool,
+        host_indices: Tensor,
+        device_indices: Tensor,
+        layer_id: int,
+        io_backend: str = "kernel",
+    ) -> None:
+        pairs = self._pairs(device_pool, host_indices, device_indices)
+        targets(device_indices, device_pool.size + self.page_size)
+        require_within([layer_id], 0, self.layer_num - 1, "layer number")
+        for buffer, device_layers in zip(self._buffers, self._mirrored, strict=True):
+            for host_slot, device_slot in pairs:
+                if device_slot != 0:
+                    device_layers[layer_id][device_slot] = self._row(buffer, layer_id, host_slot)
+
+    def _pairs(self, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor) -> list[tuple[int, int]]:
+        require(device_pool is self.device_pool, "the host pool was built for another device pool")
+        host_slots = as_list(host_indices)
+        require_within(host_slots, 0, self.size - 1, "host slot")
+        device_slots = sources(device_indices, device_pool.size + self.page_size)
+        require_same_length(host_indices=host_slots, device_indices=device_slots)
+        return list(zip(host_slots, device_slots, strict=True))
+
+    def get_data_page(self, index: int, flat: bool = True) -> Tensor:
+        parts = self._page(index)
+        if flat:
+            return torch.cat([part.flatten() for part in parts])
+        require(len({part.shape for part in parts}) == 1, "buffers of different widths have flat pages only")
+        return torch.stack(parts) if len(parts) > 1 else parts[0].clone()
+
+    def get_dummy_flat_data_page(self) -> Tensor:
+        return torch.zeros_like(self.get_data_page(0))
+
+    def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None:
+        parts = self._page(index)
+        lengths = [part.numel() for part in parts]
+        require(
+            (data_page.dtype, data_page.numel()) == (self.dtype, sum(lengths)),
+            f"a page has {sum(lengths)} elements of {self.dtype}, not {data_page.numel()} of {data_page.dtype}",
+        )
+        for part, values in zip(parts, torch.split(data_page.flatten(), lengths), strict=True):
+            part.copy_(values.reshape(part.shape))
