@@ -85,6 +85,12 @@ class KvPool(ABC):
 
     def _store(self, loc: Tensor, *parts: tuple[Tensor, Tensor, Scale]) -> None:
         """Each part is `(block, rows, scale)`. All are checked before any is stored."""
+        self._check_store(loc, *parts)
+        if len(loc):
+            for block, rows, scale in parts:
+                self._kernels.store(block, loc, rows, None if rows.dtype == self.dtype else scale)
+
+    def _check_store(self, loc: Tensor, *parts: tuple[Tensor, Tensor, Scale]) -> None:
         self._check_slots(loc, written=True)
         for block, rows, scale in parts:
             shape = (len(block), len(loc), *block.shape[2:])
@@ -92,9 +98,6 @@ class KvPool(ABC):
                 raise IllegalCallError(f"expected float rows {shape[1:]}, got {rows.dtype} {tuple(rows.shape[1:])}")
             if self._debug and scale is not None and rows.dtype != self.dtype:
                 check(0 < torch.as_tensor(scale).float() < math.inf, "a scale must be finite and positive")
-        if len(loc):
-            for block, rows, scale in parts:
-                self._kernels.store(block, loc, rows, None if rows.dtype == self.dtype else scale)
 
     def _gather(self, blocks: list[Tensor], loc: Tensor, dtype: torch.dtype) -> list[Tensor]:
         self._check_slots(loc, written=False)

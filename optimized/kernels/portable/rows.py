@@ -14,12 +14,12 @@ def store(buffer: Tensor, slots: Tensor, rows: Tensor, scale: Scale) -> None:
     """Leaving padding rows out would need their count on the host. So slot 0 is written, then put back."""
     target = _bits(buffer)
     padding = target[:, 0].clone()
-    target[:, slots.long()] = _bits(_cast(rows, buffer.dtype, scale))
+    target[:, slots.long()] = _bits(cast(rows, buffer.dtype, scale))
     target[:, 0] = padding
 
 
 def gather(buffer: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
-    return _cast(_bits(buffer)[:, slots.long()].view(buffer.dtype), dtype, None)
+    return cast(_bits(buffer)[:, slots.long()].view(buffer.dtype), dtype, None)
 
 
 def move(buffer: Tensor, targets: Tensor, sources: Tensor) -> None:
@@ -30,7 +30,7 @@ def _bits(values: Tensor) -> Tensor:
     return values.view(_INTEGER_OF_SIZE[values.dtype.itemsize])
 
 
-def _cast(rows: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
+def cast(rows: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
     if rows.dtype == dtype:
         return rows
     wide = rows.float()
