@@ -14,10 +14,22 @@ _DEFAULTS = {
     "c128_slot_rule": "request_row",
     "write_pad_rule": "ring",
     "dead_side_rule": "joined",
+    "selective_rule": "two_hits",
+    "store_rule": "after_write",
+    "prefetch_rule": "lookup_first",
+    "timeout_rule": "scaled",
+    "stop_rule": "any_rank",
+}
+_FIRST_TIERS = {
+    "selective_rule": "three_hits",
+    "store_rule": "later_hit",
+    "prefetch_rule": "slots_first",
+    "timeout_rule": "flat",
+    "stop_rule": "all_ranks",
 }
 
 PROFILES = {
-    "sglang-0.5.0rc1": _DEFAULTS | {"merge_rule": "tokens_per_request"},
+    "sglang-0.5.0rc1": _DEFAULTS | _FIRST_TIERS | {"merge_rule": "tokens_per_request"},
     "sglang-0.5.14": _DEFAULTS | {"c128_slot_rule": "tables", "write_pad_rule": "four_on_device"},
     "sglang-0.5.19": _DEFAULTS,
     "sglang-0.5.19-ascend": _DEFAULTS | {"merge_rule": "exact"},

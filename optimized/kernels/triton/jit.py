@@ -5,6 +5,7 @@ set, whoever imported Triton first.
 """
 
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
+
+_INTERPRETER = threading.Lock()
+"""The interpreter keeps its state in globals, so it runs one launch at a time."""
 
 
 class Function(JITFunction):  # type: ignore[misc]
@@ -31,7 +35,7 @@ class Function(JITFunction):  # type: ignore[misc]
             with torch.cuda.device(args[0].device):
                 self[grid](*args, **constants)
         else:
-            with np.errstate(all="ignore"):  # Overflow and NaN are results here, as on a GPU.
+            with _INTERPRETER, np.errstate(all="ignore"):  # Overflow and NaN are results here, as on a GPU.
                 self._interpreted[grid](*args, **constants)
 
 
