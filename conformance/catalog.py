@@ -1,19 +1,21 @@
-"""Every component and every case. A family's `cases` module has its `COMPONENTS` and its `cases()`."""
+"""Every component, rule and case. A family has a module `rules`, and `COMPONENTS` and `cases()` in `cases`."""
 
 import pkgutil
 from collections.abc import Iterator
 
 from kvconform import conformance
+from kvconform.contract import rules
+from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Case
 from kvconform.engine.trace import read_trace
 from kvconform.fixtures import TRACES
 
-_FAMILIES = [
-    pkgutil.resolve_name(f"{family.name}.cases")
-    for family in pkgutil.iter_modules(conformance.__path__, "kvconform.conformance.")
-    if family.ispkg
-]
+_PACKAGES = [each.name for each in pkgutil.iter_modules(conformance.__path__, "kvconform.conformance.") if each.ispkg]
+_FAMILIES = [pkgutil.resolve_name(f"{package}.cases") for package in _PACKAGES]
+_RULEBOOKS = [rules, *(pkgutil.resolve_name(f"{package}.rules") for package in _PACKAGES)]
+
+RULES = dict(sorted((rule.id, rule) for book in _RULEBOOKS for rule in vars(book).values() if isinstance(rule, Rule)))
 COMPONENTS: dict[str, Component] = {each.name: each for family in _FAMILIES for each in family.COMPONENTS}
 
 

@@ -1,7 +1,7 @@
 """A backend: component factories, and one declaration of what they support."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -22,6 +22,8 @@ class Backend:
     dtypes: Collection[str] = DTYPE_NAMES
     page_sizes: Collection[int] | None = None
     """None stands for every power of two."""
+    left_out: Collection[tuple[str, str]] = ()
+    """Each is a component and one of its trace operations. A case that makes such a call is unsupported."""
     keeps_padding_slot: bool = False
     """Padding writes leave slot 0 unchanged. Only then is slot 0 compared."""
     strided_indices: bool = False
@@ -34,6 +36,9 @@ class Backend:
     """It also follows a config that sets an option against its profile."""
     launches: Callable[[], Mapping[str, int]] = dict
     """How often each of its kernels has been launched in this process."""
+    implementations: Mapping[str, str] = field(default_factory=dict)
+    """For the summary and the report: the class behind a component, where that is not plain from the name."""
+    warnings: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if self.profile not in PROFILES:
@@ -46,6 +51,11 @@ class Backend:
         if config.parts():
             parts["create"] = self.create
         return self.factories[config.component](with_profile(config, self.profile), **parts)
+
+    def with_class(self, component: str, cls: Callable[..., Any]) -> "Backend":
+        """This backend with one component replaced. `cls` is called like any factory, with the config."""
+        described = {**self.implementations, component: f"{cls.__module__}.{cls.__qualname__}"}
+        return replace(self, factories={**self.factories, component: cls}, implementations=described)
 
     def unsupported(self, config: Config) -> str | None:
         """Says why this backend does not take `config`, or gives None if it does."""

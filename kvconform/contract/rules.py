@@ -16,3 +16,6 @@ RESULTS_LAST = Rule("call.results-last", "A result belongs to the caller: later 
 ILLEGAL_REFUSED = Rule(
     "call.illegal-refused", "With `debug` on, an illegal call raises IllegalCallError and changes nothing."
 )
+SIGNATURE = Rule("call.signature", "A method has SGLang's name, and takes SGLang's arguments in their order.")
+NO_CRASH = Rule("call.no-crash", "A call does not end the process.")
+IN_TIME = Rule("call.in-time", "A case ends within the time limit.")

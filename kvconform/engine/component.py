@@ -1,7 +1,7 @@
 """What a component tells the engine about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol
 
 import msgspec
@@ -10,6 +10,7 @@ from kvconform.contract import Backend
 from kvconform.contract.configs import Config
 from kvconform.contract.rules import Rule
 from kvconform.engine.context import Context
+from kvconform.engine.errors import BadInputError
 from kvconform.engine.values import Value
 
 if TYPE_CHECKING:
@@ -38,6 +39,9 @@ class Invariants(Protocol):
 
 
 class Component(ABC):
+    shows_free_order: ClassVar[bool] = False
+    """Its results depend on the order in which pages are handed out. In any order, only its invariants are checked."""
+
     def __init__(self, config_type: type[Config], operations: Sequence[type[Operation]]) -> None:
         self.name = config_type.component
         self.config_type = config_type
@@ -61,6 +65,18 @@ class Component(ABC):
     @abstractmethod
     def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
         """The rule that this operation broke if an observation, or the "result", differs at this index."""
+
+    def build(self, backend: Backend, config: Any) -> Any:
+        """The subject that operations run on. A component may give it parts that the scenario controls."""
+        return backend.create(config)
+
+    def rules_of(self, config: Any, operation: Operation) -> Iterable[Rule]:
+        """The rules that `blame` could name for this call, other than those that it names with no index."""
+        return ()
+
+    def steps_to(self, config: Any, start: Any) -> Sequence[Operation]:
+        """The calls that take a new component to the `start` snapshot of a trace. Raises BadInputError."""
+        raise BadInputError(f"{self.name} cannot begin from a `start` snapshot")
 
     def loosen(self, calls: Sequence["Call"]) -> Sequence["Step"]:
         """Turns the calls of a run into steps that stay legal, as far as can be, when others are deleted."""

@@ -1,4 +1,4 @@
-"""JSON Lines files, plain or gzipped, read within fixed limits."""
+"""Text files, plain or gzipped: read within fixed limits, and written whole."""
 
 import gzip
 import zlib
@@ -37,7 +37,28 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise BadInputError(f"cannot be read: {getattr(error, 'strerror', None) or error}", number) from error
 
 
-def parse(number: int, text: str, kind: type[T]) -> T:
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise BadInputError(f"past the limit of {MAX_BYTES >> 20} MiB")
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadInputError("not UTF-8 text") from error
+    except OSError as error:
+        raise BadInputError(f"cannot be read: {error.strerror}") from error
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.part")
+    unfinished.write_bytes(data)
+    unfinished.replace(path)
+
+
+def parse(number: int | None, text: str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
     except msgspec.DecodeError as error:

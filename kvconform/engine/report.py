@@ -7,21 +7,33 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from kvconform.contract import Backend
 from kvconform.engine.runner import Run
 from kvconform.engine.tensors import TensorRecord
 from kvconform.engine.trace import write_trace
 
+FAILURES_FOLDER = Path("kvconform-failures")
 
-def describe_backend(backend: Backend) -> str:
+
+class Described(Protocol):
+    """A backend, or what a worker process said of one."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def mode(self) -> str: ...
+    @property
+    def device(self) -> object: ...
+
+
+def describe_backend(backend: Described) -> str:
     return f"{backend.name} ({backend.mode}, {backend.device})"
 
 
-def describe_failure(run: Run, subject: str, backend: Backend, shrunk_from: int | None = None) -> list[str]:
+def describe_failure(run: Run, subject: str, backend: Described, shrunk_from: int | None = None) -> list[str]:
     assert run.failure is not None
     rule, found, call = run.failure.rule, run.failure.difference, run.calls[-1]
     if run.failure.in_reference:
@@ -41,7 +53,7 @@ def describe_failure(run: Run, subject: str, backend: Backend, shrunk_from: int 
     ]
 
 
-def save_failure(run: Run, folder: Path, name: str, backend: Backend, options: Sequence[str]) -> list[str]:
+def save_failure(run: Run, folder: Path, name: str, backend: Described, options: Sequence[str]) -> list[str]:
     """Writes the trace, and gives the lines that say how to replay it with these command-line options."""
     assert run.failure is not None
     path = folder.absolute() / (re.sub(r"[^\w.-]+", "-", name).strip("-.")[-200:] + ".jsonl")

@@ -1,22 +1,28 @@
 """The one runner: a scenario on the reference and on a candidate, in lockstep, up to the first difference."""
 
+import re
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import msgspec
+import torch
 
 from kvconform.contract import Backend, IllegalCallError, rules
 from kvconform.contract.profiles import with_profile
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Operation, State
 from kvconform.engine.context import Context
-from kvconform.engine.errors import BadInputError, BrokenRuleError, Difference
+from kvconform.engine.errors import EXPECTED, BadInputError, BrokenRuleError, Difference, UnsupportedError
 from kvconform.engine.scenario import Call, Scenario
 from kvconform.engine.values import Value, difference, within
 
 T = TypeVar("T")
+
+_EVERY_CALL = (rules.COMPLETES, rules.SIGNATURE, rules.INPUTS_UNCHANGED, rules.NO_CRASH, rules.IN_TIME)
+_WRONG_ARGUMENTS = re.compile(r"[\w.<>]+\(\) (missing \d+ required|takes |got an unexpected|got multiple)")
 
 
 @dataclass(frozen=True)
@@ -36,16 +42,23 @@ class Run:
     """Those made, with the reference's results. The last one of a failed run has its observations too."""
     steps_played: int = 0
     failure: Failure | None = None
+    rules: set[str] = field(default_factory=set)
+    """The ids of those that its steps were held to."""
 
 
-def run(scenario: Scenario, reference: Backend, candidate: Backend | None) -> Run:
+Witness = Callable[[Call, int], None]
+"""Is told of each call before it is made, and of the number of steps played. That outlasts a crash."""
+
+
+def run(scenario: Scenario, reference: Backend, candidate: Backend | None, witness: Witness | None = None) -> Run:
     """Without a candidate, only the reference is held against what the steps expect.
 
     Raises BadInputError if the scenario is illegal. The reference makes each call first, so that call never
-    reaches the candidate.
+    reaches the candidate. Raises UnsupportedError at a call that the candidate leaves out.
     """
     outcome = Run(replace(scenario, config=with_profile(scenario.config, (candidate or reference).profile)))
-    session = _Session(outcome, reference, candidate)
+    session = _Session(outcome, reference, candidate, witness)
+    EXPECTED.set(outcome.rules)
     try:
         for step in scenario.steps:
             outcome.steps_played += 1
@@ -57,6 +70,16 @@ def run(scenario: Scenario, reference: Backend, candidate: Backend | None) -> Ru
     return outcome
 
 
+def with_results(failed: Run, reference: Backend) -> Run:
+    """Of a run whose calls are known but not their results, as after a crash. The reference makes them again."""
+    if failed.scenario.order == "any":
+        return failed
+    session = _Session(again := Run(failed.scenario), reference, None, None)
+    for call in failed.calls:
+        session.perform(call)
+    return replace(failed, calls=[*again.calls[:-1], replace(again.calls[-1], state=session.state)])
+
+
 class _RecordDiffersError(BrokenRuleError):
     pass
 
@@ -66,7 +89,7 @@ class _Side:
 
     def __init__(self, scenario: Scenario, backend: Backend) -> None:
         self._scenario, self._backend = scenario, backend
-        self.subject = backend.create(scenario.config)
+        self.subject = scenario.component.build(backend, scenario.config)
         self.context = Context(scenario.config, backend.device, scenario.indices)
         if scenario.fill is not None:
             scenario.component.fill(self.subject, scenario.config, scenario.fill)
@@ -84,6 +107,7 @@ class _Side:
             if not call.illegal:
                 raise
             result = error
+        torch.get_device_module(self._backend.device).synchronize(self._backend.device)  # A fault shows at its step.
         if changed := self.context.changed_input():
             raise BrokenRuleError(rules.INPUTS_UNCHANGED, changed)
         self.context.reuse_inputs()
@@ -92,8 +116,9 @@ class _Side:
 
 
 class _Session:
-    def __init__(self, outcome: Run, reference: Backend, candidate: Backend | None) -> None:
-        self._scenario, self._calls = outcome.scenario, outcome.calls
+    def __init__(self, outcome: Run, reference: Backend, candidate: Backend | None, witness: Witness | None) -> None:
+        self._outcome, self._scenario, self._calls = outcome, outcome.scenario, outcome.calls
+        self._witness = witness
         self.config = self._scenario.config
         self._reference = _Side(self._scenario, reference)
         self.state = self._reference.state
@@ -113,6 +138,13 @@ class _Session:
 
     def perform(self, call: Call) -> Value:
         self._calls.append(replace(call.unchecked(), line=call.line))
+        if self._witness is not None:
+            self._witness(self._calls[-1], self._outcome.steps_played)
+        called = self._scenario.component.name, call.operation.op
+        if self._backend is not None and called in self._backend.left_out:
+            raise UnsupportedError(f"backend {self._backend.name} leaves out {called[1]} of {called[0]}")
+        if self._scenario.order == "any":
+            return self._perform_alone(call)
         try:
             due = self._perform_on_reference(call)
         except (BadInputError, msgspec.ValidationError) as error:
@@ -136,28 +168,46 @@ class _Session:
             if call.illegal:
                 _check_refusal(due, before, self.state)
             elif call.returns is not msgspec.UNSET and (found := difference(call.returns, due)):
-                raise BrokenRuleError(self._blame(call, "result", found), within("result", found))
+                raise BrokenRuleError(self._blame(call, "result", found.index), within("result", found))
             self._compare_state(call, call.state, self.state)
         except BrokenRuleError as broken:
             raise _RecordDiffersError(broken.rule, broken.difference) from None
         return due
 
-    def _perform_on_candidate(self, backend: Backend, call: Call, due: Value) -> None:
+    def _call_candidate(self, backend: Backend, call: Call) -> tuple[Value, State, State]:
+        """Gives the result, and the observations before and after."""
+        self._outcome.rules |= {rule.id for rule in _EVERY_CALL}
         try:
             # Built here, so that a constructor that raises fails a step and leaves a trace to replay.
             self._candidate = self._candidate or _Side(self._scenario, backend)
             before = self._candidate.state
-            seen = self._candidate.perform(call)
+            return self._candidate.perform(call), before, self._candidate.state
         except BrokenRuleError:
             raise
         except Exception as error:
-            raise BrokenRuleError(rules.COMPLETES, _raised(error)) from error
-        after = self._candidate.state
+            raise _raised(error) from error
+
+    def _perform_alone(self, call: Call) -> Value:
+        if self._backend is None:
+            return None
+        seen, before, self.state = self._call_candidate(self._backend, call)
+        try:
+            self._invariants.check(call.operation, call.name, seen, before, self.state)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:  # No comparison has vetted `seen`.
+            raise BrokenRuleError(call.operation.rule, Difference("result", "a usable one", repr(error))) from error
+        return seen
+
+    def _perform_on_candidate(self, backend: Backend, call: Call, due: Value) -> None:
+        seen, before, after = self._call_candidate(backend, call)
         if call.illegal:
+            self._outcome.rules.add(rules.ILLEGAL_REFUSED.id)
             _check_refusal(seen, before, after)
             return
+        held_to = [self._blame(call, name, ()) for name in ("result", *after)]
+        held_to += [rules.RESULTS_LAST, *self._scenario.component.rules_of(self.config, call.operation)]
+        self._outcome.rules.update(rule.id for rule in held_to)
         if found := difference(due, seen, backend.index_dtype):
-            raise BrokenRuleError(self._blame(call, "result", found), within("result", found))
+            raise BrokenRuleError(self._blame(call, "result", found.index), within("result", found))
         self._compare_state(call, {name: self.state[name] for name in after}, after)
         self._invariants.check(call.operation, call.name, seen, before, after)
         self._results.append((len(self._calls), due, seen))
@@ -171,10 +221,10 @@ class _Session:
     def _compare_state(self, call: Call, due: State, seen: State) -> None:
         for name in due:
             if found := difference(due[name], seen[name]):
-                raise BrokenRuleError(self._blame(call, name, found), within(name, found))
+                raise BrokenRuleError(self._blame(call, name, found.index), within(name, found))
 
-    def _blame(self, call: Call, name: str, found: Difference) -> Rule:
-        return self._scenario.component.blame(self.config, call.operation, name, found.index)
+    def _blame(self, call: Call, name: str, index: tuple[int, ...]) -> Rule:
+        return self._scenario.component.blame(self.config, call.operation, name, index)
 
 
 def _check_refusal(result: Value, before: State, after: State) -> None:
@@ -184,11 +234,16 @@ def _check_refusal(result: Value, before: State, after: State) -> None:
         raise BrokenRuleError(rules.ILLEGAL_REFUSED, found)
 
 
-def _raised(error: Exception) -> Difference:
+def _raised(error: Exception) -> BrokenRuleError:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split())
-    return Difference(
-        f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}",
-        "no error",
-        f"{type(error).__name__}: {message[:300]}",
-    )
+    message = " ".join(str(error).split())[:300]
+    if Path(frame.filename).parent.parent.name == "conformance":  # The call never got into the candidate's code.
+        if isinstance(error, TypeError) and _WRONG_ARGUMENTS.match(message):
+            return BrokenRuleError(
+                rules.SIGNATURE, Difference(message.partition("(")[0], "SGLang's signature", message)
+            )
+        if isinstance(error, AttributeError) and error.name:
+            method = f"{type(error.obj).__name__}.{error.name}"
+            return BrokenRuleError(rules.SIGNATURE, Difference(method, "a member of that name", message))
+    where = f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}"
+    return BrokenRuleError(rules.COMPLETES, Difference(where, "no error", f"{type(error).__name__}: {message}"))

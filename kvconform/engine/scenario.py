@@ -1,7 +1,7 @@
 """Scenarios, their steps, and the cases that name them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, Literal, Protocol, TypeVar, get_args
 
@@ -10,12 +10,15 @@ import msgspec
 from kvconform.contract import Backend
 from kvconform.engine.component import Component, Operation, State
 from kvconform.engine.context import IndexForm
+from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.values import Value
 
 T = TypeVar("T")
 
 Level = Literal["smoke", "standard", "deep"]
 LEVELS: tuple[Level, ...] = get_args(Level)
+
+Order = Literal["exact", "any"]
 
 
 class Session(Protocol):
@@ -72,6 +75,16 @@ class Scenario:
     steps: Sequence[Step]
     fill: int | None = None
     indices: IndexForm = field(default_factory=IndexForm)
+    order: Order = "exact"
+    """In any order the candidate runs alone: steps get its results, and only the invariants judge them."""
+
+    def in_any_order(self) -> "Scenario":
+        """Raises UnsupportedError if its steps are tied to the reference's order."""
+        if self.order == "any" or not self.component.shows_free_order:
+            return self
+        if any(isinstance(step, Call) for step in self.steps):
+            raise UnsupportedError("its steps name the slots of the reference's order")
+        return replace(self, order="any")
 
     def unsupported(self, backend: Backend) -> str | None:
         if self.indices.stride != 1 and not backend.strided_indices:

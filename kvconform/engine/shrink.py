@@ -10,16 +10,27 @@ import msgspec
 
 from kvconform.contract import Backend
 from kvconform.engine.context import IndexForm
-from kvconform.engine.errors import BadInputError
+from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.runner import Run, run
 from kvconform.engine.scenario import Call, Scenario
 
 
 def shrink(failed: Run, reference: Backend, candidate: Backend, seconds: float) -> Run:
+    def attempt(scenario: Scenario) -> Run:
+        if reason := scenario.unsupported(candidate):
+            raise UnsupportedError(reason)
+        return run(scenario, reference, candidate)
+
+    return shrink_by(attempt, failed, seconds)
+
+
+def shrink_by(attempt: Callable[[Scenario], Run], failed: Run, seconds: float) -> Run:
     """Keeps a reduction only if it is legal, makes no more calls, and breaks the same rule."""
     assert failed.failure is not None
     if failed.failure.in_reference:
         return failed  # What a trace recorded holds for that exact trace only.
+    if failed.scenario.order == "any" and isinstance(failed.scenario.steps[0], Call):
+        return failed  # Without the reference, nothing would tell that fewer calls are still legal.
     rule, best = failed.failure.rule, failed
     deadline = time.monotonic() + seconds
 
@@ -27,12 +38,10 @@ def shrink(failed: Run, reference: Backend, candidate: Backend, seconds: float) 
         nonlocal best
         if time.monotonic() > deadline:
             raise TimeoutError
-        if scenario.unsupported(candidate):
-            return False
-        with suppress(BadInputError):
-            attempt = run(scenario, reference, candidate)
-            if attempt.failure and attempt.failure.rule == rule and len(attempt.calls) <= len(best.calls):
-                best = attempt
+        with suppress(BadInputError, UnsupportedError):
+            again = attempt(scenario)
+            if again.failure and again.failure.rule == rule and len(again.calls) <= len(best.calls):
+                best = again
                 return True
         return False
 

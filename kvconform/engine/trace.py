@@ -11,9 +11,9 @@ from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
 from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
 from kvconform.engine.errors import BadInputError
-from kvconform.engine.jsonl import parse, read_lines
+from kvconform.engine.jsonl import parse, read_lines, write_whole
 from kvconform.engine.runner import Run
-from kvconform.engine.scenario import Call, Scenario
+from kvconform.engine.scenario import Call, Order, Scenario
 from kvconform.engine.values import to_json
 
 FORMAT = "kvconform-trace/1"
@@ -33,6 +33,7 @@ class _Header(_Version, forbid_unknown_fields=True, omit_defaults=True):
     fill: int | None = None
     indices: IndexForm = IndexForm()
     start: Any = None
+    order: Order = "exact"
 
 
 class _Step(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -55,16 +56,18 @@ def read_trace(path: Path, components: Mapping[str, Component]) -> Scenario:
     header = parse(number, text, _Header)
     try:
         component, config = _read_header(header, components)
+        opening = [] if header.start is None else component.steps_to(config, header.start)
     except BadInputError as error:
         raise BadInputError(str(error), number) from error
 
-    calls = [_read_step(parse(line, text, _Step), component, line) for line, text in lines]
+    calls = [_read_step(parse(line, text, _Step), component, header.order, line) for line, text in lines]
     if not calls:
         raise BadInputError("the trace has no steps", number)
     if header.steps not in (None, len(calls)):
         cause = "the file is truncated" if len(calls) < (header.steps or 0) else "the file has extra steps"
         raise BadInputError(f"{cause}: the header says {header.steps}, and there are {len(calls)}", calls[-1].line)
-    return Scenario(component, config, calls, header.fill, header.indices)
+    steps = [*(Call(operation, line=number) for operation in opening), *calls]
+    return Scenario(component, config, steps, header.fill, header.indices, header.order)
 
 
 def _read_header(header: _Header, components: Mapping[str, Component]) -> tuple[Component, Any]:
@@ -72,8 +75,6 @@ def _read_header(header: _Header, components: Mapping[str, Component]) -> tuple[
         raise BadInputError(f"unsupported component {header.component!r}; there are {', '.join(components)}")
     if header.profile not in PROFILES:
         raise BadInputError(f"unknown profile {header.profile!r}; there are {', '.join(PROFILES)}")
-    if header.start is not None:
-        raise BadInputError("a `start` snapshot is not supported; the trace must begin with a new component")
     component = components[header.component]
     try:
         config = msgspec.convert(header.config, component.config_type)
@@ -83,7 +84,7 @@ def _read_header(header: _Header, components: Mapping[str, Component]) -> tuple[
     return component, with_profile(config, header.profile)
 
 
-def _read_step(step: _Step, component: Component, line: int) -> Call:
+def _read_step(step: _Step, component: Component, order: Order, line: int) -> Call:
     if step.op not in component.operations:
         known = ", ".join(component.operations)
         raise BadInputError(f"unknown operation {step.op!r}; {component.name} has {known}", line)
@@ -91,14 +92,14 @@ def _read_step(step: _Step, component: Component, line: int) -> Call:
         operation = msgspec.convert(step.args or {}, component.operations[step.op])
     except msgspec.ValidationError as error:
         raise BadInputError(f"args of {step.op}: {error}", line) from error
-    owes_result = operation.returns and step.raises is None
+    owes_result = operation.returns and step.raises is None and order == "exact"
     if owes_result != (step.returns is not UNSET):
         raise BadInputError(f"this {step.op} {'needs' if owes_result else 'cannot have'} `returns`", line)
     return Call(operation, step.returns, step.state, step.name, step.raises is not None, line)
 
 
 def write_trace(path: Path, run: Run, source: str, about: str) -> None:
-    """Writes the calls of a run with what the reference gave. The file appears whole or not at all."""
+    """Writes the calls of a run with what the reference gave."""
     scenario = run.scenario
     config = {key: value for key, value in msgspec.to_builtins(scenario.config).items() if value is not None}
     header = _Header(
@@ -110,6 +111,7 @@ def write_trace(path: Path, run: Run, source: str, about: str) -> None:
         steps=len(run.calls),
         fill=scenario.fill,
         indices=scenario.indices,
+        order=scenario.order,
     )
     steps = [
         _Step(
@@ -125,7 +127,4 @@ def write_trace(path: Path, run: Run, source: str, about: str) -> None:
     if run.failure is not None:
         found = run.failure.difference
         steps[-1].seen = {"rule": run.failure.rule.id, "where": found.where, "value": found.seen}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.part")
-    unfinished.write_bytes(msgspec.json.Encoder().encode_lines([header, *steps]))
-    unfinished.replace(path)
+    write_whole(path, msgspec.json.Encoder().encode_lines([header, *steps]))

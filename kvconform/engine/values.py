@@ -5,6 +5,7 @@ trace writes the tensor, and what to call each element.
 """
 
 import reprlib
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,10 +15,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from kvconform.engine.errors import Difference
-from kvconform.engine.tensors import TensorDigest, TensorRecord, bits, dtype_name
+from kvconform.engine.errors import Cell, Difference
+from kvconform.engine.tensors import TensorDigest, TensorRecord, bits, dtype_name, to_bytes
 
 Value = Any
+PICTURE_CELLS = 48
 Int64 = msgspec.Meta(ge=-(2**63), le=2**63 - 1)
 
 
@@ -54,7 +56,25 @@ class Array(ABC):
         if torch.equal(bits(due), bits(seen)):
             return None
         index = tuple((bits(due) != bits(seen)).nonzero()[0].tolist())
-        return Difference(self.place(*index), self.show(due[index]), self.show(seen[index]), index)
+        return Difference(
+            self.place(*index), self.show(due[index]), self.show(seen[index]), index, self._around(index, due, seen)
+        )
+
+    def _around(self, index: tuple[int, ...], due: Tensor, seen: Tensor) -> tuple[Cell, ...]:
+        """A box is an element of a vector, or all that lies under one index of a larger tensor's second axis."""
+        if not index:
+            return ()
+        *outer, middle = index[:2]
+        near = range(max(middle - PICTURE_CELLS // 2, 0), min(middle + PICTURE_CELLS // 2, due.shape[len(outer)]))
+        boxes = [(*outer, at) for at in near]
+        return tuple(self.cell(box + index[2:], due[box], seen[box]) for box in boxes)
+
+    def cell(self, index: tuple[int, ...], due: Tensor, seen: Tensor) -> Cell:
+        texts = (
+            str(x.item()) if x.dim() == 0 and not x.is_floating_point() else f"{zlib.crc32(to_bytes(x)):08x}"
+            for x in (due, seen)
+        )
+        return Cell(self.place(*index), next(texts), next(texts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +94,12 @@ class Indices(Array):
 
     def due_dtype(self, index_dtype: torch.dtype) -> torch.dtype:
         return index_dtype if self.declared_width else self.tensor.dtype
+
+    def cell(self, index: tuple[int, ...], due: Tensor, seen: Tensor) -> Cell:
+        box = super().cell(index, due, seen)
+        if self.page_size is None or due.dim():
+            return box
+        return box._replace(pages=(int(due) // self.page_size, int(seen) // self.page_size))
 
     def to_json(self, digest: bool) -> Any:
         return self.tensor.tolist()
@@ -103,6 +129,13 @@ class Mapping(Indices):
 @dataclass(frozen=True, eq=False)
 class Data(Array):
     """Anything that is compared by its bytes, written in full or as a hash."""
+
+    page_of: Callable[[int], int] | None = None
+    """If the second axis counts slots: from an index on it to the page."""
+
+    def cell(self, index: tuple[int, ...], due: Tensor, seen: Tensor) -> Cell:
+        box = super().cell(index, due, seen)
+        return box._replace(pages=(self.page_of(index[1]),) * 2) if self.page_of else box
 
     def show(self, element: Tensor) -> str:
         if not element.is_floating_point():

@@ -4,43 +4,30 @@ It has no entry point on purpose: `--backend`, `--device` and `--seed` would cla
 test suites in a vendor's environment. The checkout's conftest.py and `kvconform run` load it.
 """
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Generator
 
+import msgspec
 import pytest
 
-from kvconform.engine.scenario import LEVELS, Case
+from kvconform.engine.scenario import Case
+from kvconform.options import add_run_options
 from kvconform.plugin.suite import Suite
 from kvconform.plugin.summary import Summary
+from kvconform.verdict.model import Result
+from kvconform.worker.worker import DeadDeviceError
 
 _SUITE = pytest.StashKey[Suite]()
+_RESULT = pytest.StashKey[tuple[str, Result]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    option = parser.getgroup("kvconform").addoption
-    option(
-        "--backend",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a backend's name or module:attribute; repeatable (default: every optimized one that can run here)",
-    )
-    option("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
-    option("--level", choices=LEVELS, default="standard", help="how many cases to run (default: standard)")
-    option("--seed", type=int, default=0, help="seeds the generated scenarios (default: 0)")
-    option("--workload", type=Path, metavar="FILE", help="adds scenarios with a Mooncake file's request lengths")
-    option(
-        "--failures",
-        type=Path,
-        default=Path("kvconform-failures"),
-        metavar="DIR",
-        help="where the traces of failures go (default: kvconform-failures)",
-    )
+    add_run_options(parser.getgroup("kvconform").addoption)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "component(name): runs this component's conformance cases")
-    config.stash[_SUITE] = suite = Suite(config)
+    config.stash[_SUITE] = suite = Suite(config.option)
+    config.add_cleanup(suite.close)
     if not hasattr(config, "workerinput"):  # Under pytest -n, the workers' reports reach the main process.
         config.pluginmanager.register(Summary(suite))
 
@@ -48,12 +35,45 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker := metafunc.definition.get_closest_marker("component"):
         suite = metafunc.config.stash[_SUITE]
-        cases = [case for case in suite.cases if case.id.partition("/")[0] == marker.args[0]]
-        items = [pytest.param(name, case, id=f"{name}-{case.id}") for name in suite.backends for case in cases]
+        cases = [case for case in suite.shard if case.id.partition("/")[0] == marker.args[0]]
+        items = [pytest.param(name, case, id=f"{name}-{case.id}") for name in suite.workers for case in cases]
         metafunc.parametrize(("backend", "case"), items)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """pytest makes a skipped item of a test with no parameters, such as a component with no case at this level."""
+    items[:] = [
+        item for item in items if not (item.get_closest_marker("component") and item.get_closest_marker("skip"))
+    ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.when == "call" and _RESULT in item.stash:
+        vars(report)["kvconform"] = msgspec.to_builtins(item.stash[_RESULT])
+    return report
 
 
 @pytest.fixture
 def conforms(request: pytest.FixtureRequest) -> Callable[[str, Case], None]:
-    """Runs a case on a backend. It fails with the report, or skips if the backend does not support the case."""
-    return lambda backend, case: request.config.stash[_SUITE].check(backend, case, request.node.user_properties)
+    """Runs a case on a backend. Unsupported is a skip to pytest, and waived an expected failure."""
+
+    def check(backend: str, case: Case) -> None:
+        suite = request.config.stash[_SUITE]
+        request.node.user_properties += [("backend", backend), ("mode", suite.workers[backend].facts.mode)]
+        request.node.stash[_RESULT] = backend, Result(case.id, "failed", message="the suite itself raised an error")
+        try:
+            result = suite.check(backend, case)
+        except DeadDeviceError as error:
+            request.session.shouldfail = str(error)
+            result = Result(case.id, "not run", message=str(error))
+        request.node.stash[_RESULT] = backend, result
+        if result.outcome in ("unsupported", "not run"):
+            pytest.skip(f"{result.outcome}: {result.message}")
+        if result.outcome == "waived":
+            pytest.xfail(result.message.partition("\n")[0])
+        if result.outcome != "passed":
+            pytest.fail(result.message, pytrace=False)
+
+    return check

@@ -1,78 +1,112 @@
 """The cases and backends of one pytest run."""
 
-from collections import Counter
-from typing import Any
+import argparse
+import time
+from functools import cached_property
 
 import pytest
 
-from kvconform.backends import OPTIMIZED, load_backend
+from kvconform.backends import OPTIMIZED
 from kvconform.conformance.catalog import all_cases
 from kvconform.conformance.workload import workload_cases
-from kvconform.contract import Backend, BackendUnavailableError
-from kvconform.engine.errors import BadInputError
-from kvconform.engine.report import describe_failure, save_failure
-from kvconform.engine.runner import Run, run
+from kvconform.contract import BackendUnavailableError, rules
+from kvconform.engine.errors import BadInputError, Cell, UnsupportedError
+from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
+from kvconform.engine.runner import Run
 from kvconform.engine.scenario import LEVELS, Case
-from kvconform.engine.shrink import shrink
-from kvconform.engine.values import is_exact
-from kvconform.reference.backend import REFERENCE
+from kvconform.options import time_limit
+from kvconform.verdict.model import Outcome, Result
+from kvconform.verdict.waivers import read_waivers
+from kvconform.worker.choice import choices
+from kvconform.worker.worker import Worker
 
 FIRST_SHRINK_SECONDS = 30
-LATER_SHRINK_SECONDS = 2
+LATER_SHRINK_SECONDS = 1
 """One bug fails many cases. The first to break a rule gets the time to become minimal."""
+
+_OUTCOMES: dict[rules.Rule, Outcome] = {rules.NO_CRASH: "crashed", rules.IN_TIME: "timed out"}
 
 
 class Suite:
-    def __init__(self, config: pytest.Config) -> None:
-        self.options = options = config.option
-        self.cases = [case for case in all_cases() if LEVELS.index(case.level) <= LEVELS.index(options.level)]
-        if options.workload is not None:
-            try:
-                self.cases += workload_cases(options.workload, options.level)
-            except BadInputError as error:
-                raise pytest.UsageError(error.in_file(options.workload)) from error
-
-        self.backends: dict[str, Backend] = {}
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.choices = choices(options, OPTIMIZED)
         self.unavailable: dict[str, str] = {}
-        for name in options.backend or OPTIMIZED:
-            try:
-                self.backends[name] = load_backend(name, options.device)
-            except BackendUnavailableError as error:
-                self.unavailable[name] = str(error)
-        if self.unavailable and (options.backend or not self.backends):
-            raise pytest.UsageError(*(f"backend {name}: {why}" for name, why in self.unavailable.items()))
         self._broken: set[tuple[str, str]] = set()
+        self._workers: dict[str, Worker] = {}
+        try:
+            self.waivers = read_waivers(path) if (path := options.waivers) else []
+            self._workload = workload_cases(path, options.level) if (path := options.workload) else []
+            if path := options.report:
+                path.mkdir(parents=True, exist_ok=True)
+        except (BadInputError, OSError) as error:
+            raise pytest.UsageError(error.in_file(path) if isinstance(error, BadInputError) else str(error)) from error
 
-    def check(self, name: str, case: Case, properties: list[tuple[str, Any]]) -> None:
-        """Leaves what it counted in `properties`, which reach the summary and JUnit XML."""
-        backend = self.backends[name]
-        properties += [("backend", name), ("mode", backend.mode)]
-        if (component := case.id.partition("/")[0]) not in backend.factories:
-            pytest.skip(f"unsupported: backend {backend.name} does not support {component}")
-        scenario = case.scenario(self.options.seed)
-        if reason := scenario.unsupported(backend):
-            pytest.skip(f"unsupported: {reason}")
+    @cached_property
+    def cases(self) -> list[Case]:
+        """Those of the level."""
+        highest = LEVELS.index(self.options.level)
+        return [case for case in all_cases() if LEVELS.index(case.level) <= highest] + self._workload
 
-        launched_before = Counter(backend.launches())
-        outcome = run(scenario, REFERENCE, backend)
-        properties.append(("steps", len(outcome.calls)))
-        properties.append(("inexact_steps", sum(not is_exact(call.returns) for call in outcome.calls)))
-        properties.append(("launches", dict(Counter(backend.launches()) - launched_before)))
+    @cached_property
+    def shard(self) -> list[Case]:
+        part, parts = self.options.shard or (1, 1)
+        return self.cases[part - 1 :: parts]
+
+    @cached_property
+    def workers(self) -> dict[str, Worker]:
+        """Of the backends that load. The first use starts them, so a run of other tests starts none."""
+        for choice in self.choices:
+            try:
+                self._workers[choice.name] = Worker(choice, time_limit(self.options, self.options.level))
+            except BackendUnavailableError as error:
+                self.unavailable[choice.name] = str(error)
+        return self._workers
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def check(self, name: str, case: Case) -> Result:
+        worker, started = self.workers[name], time.monotonic()
+        try:
+            if (component := case.id.partition("/")[0]) not in worker.facts.components:
+                raise UnsupportedError(f"backend {worker.facts.name} does not support {component}")
+            scenario = case.scenario(self.options.seed)
+            outcome, made = worker.attempt(scenario.in_any_order() if self.options.order == "any" else scenario)
+        except UnsupportedError as error:
+            return Result(case.id, "unsupported", message=str(error))
+        result = Result(case.id, "passed", steps=outcome.steps, inexact_steps=outcome.inexact_steps)
+        result.launches, result.rules = outcome.launches, sorted(outcome.rules)
+        result.seconds = round(time.monotonic() - started, 3)
         if outcome.failure is not None:
-            pytest.fail("\n".join(self._report(name, case, outcome)), pytrace=False)
-        if not outcome.calls:
-            pytest.fail(f"{case.id} compared nothing", pytrace=False)
+            self._explain(worker, made, result)
+        elif not outcome.steps:
+            result.outcome, result.message = "failed", f"{case.id} compared nothing"
+        return result
 
-    def _report(self, name: str, case: Case, failed: Run) -> list[str]:
+    def _explain(self, worker: Worker, failed: Run, result: Result) -> None:
         assert failed.failure is not None
-        backend, broken = self.backends[name], (name, failed.failure.rule.id)
-        seconds = LATER_SHRINK_SECONDS if broken in self._broken else FIRST_SHRINK_SECONDS
-        self._broken.add(broken)
-        small = shrink(failed, REFERENCE, backend, seconds)
-        shrunk_from = None if small is failed else len(failed.calls)
-        lines = describe_failure(small, f"{case.id}, seed {self.options.seed}", backend, shrunk_from)
-        if failed.failure.in_reference:
-            return lines
-        options = ["--backend", name, *(["--device", self.options.device] if self.options.device else [])]
-        file_name = f"{name}-{case.id}-seed{self.options.seed}"
-        return lines + save_failure(small, self.options.failures, file_name, backend, options)
+        name, rule = worker.choice.name, failed.failure.rule
+        waiver = next((each for each in self.waivers if each.waives(result.case, rule.id)), None)
+        seconds = 0 if waiver else LATER_SHRINK_SECONDS if (name, rule.id) in self._broken else FIRST_SHRINK_SECONDS
+        if not waiver:
+            self._broken.add((name, rule.id))
+        small = worker.shrink(failed, seconds)
+        assert small.failure is not None
+
+        shrunk_from = len(failed.calls) if len(small.calls) < len(failed.calls) else None
+        lines = describe_failure(small, f"{result.case}, seed {self.options.seed}", worker.facts, shrunk_from)
+        if waiver:
+            lines.insert(0, f"waived   {waiver.reason}")
+        elif not failed.failure.in_reference:
+            folder = self.options.failures or (
+                self.options.report / "traces" if self.options.report else FAILURES_FOLDER
+            )
+            limit = ["--time-limit", f"{self.options.time_limit:g}"] if self.options.time_limit else []
+            file_name = f"{name}-{result.case}-seed{self.options.seed}"
+            lines += save_failure(small, folder, file_name, worker.facts, worker.choice.options() + limit)
+        found = small.failure.difference
+        result.outcome = "waived" if waiver else _OUTCOMES.get(rule, "failed")
+        result.broken_rule, result.message = rule.id, "\n".join(lines)
+        result.picture = list(found.cells or [Cell(found.where, found.due, found.seen)])

@@ -1,71 +1,79 @@
-"""What was compared, how each backend ran, and whether that is enough to pass."""
+"""Gathers the results of a pytest run into a report, which decides whether the run passes."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from typing import Any
-
+import msgspec
 import pytest
 
-from kvconform.engine.report import describe_backend
+from kvconform import __version__
+from kvconform.conformance.catalog import RULES
+from kvconform.contract.profiles import DEFAULT_PROFILE
 from kvconform.plugin.suite import Suite
+from kvconform.verdict import summary
+from kvconform.verdict.files import write_report
+from kvconform.verdict.judge import judge
+from kvconform.verdict.model import FORMAT, BackendReport, Report, Result
+from kvconform.verdict.required import required_cases
 
-
-@dataclass
-class _Tally:
-    outcomes: Counter[str] = field(default_factory=Counter)
-    launches: Counter[str] = field(default_factory=Counter)
-    steps: int = 0
-    inexact_steps: int = 0
+_LETTERS = {"unsupported": "u", "waived": "w", "crashed": "C", "timed out": "T", "not run": "-"}
 
 
 class Summary:
     def __init__(self, suite: Suite) -> None:
-        self._suite = suite
-        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self._suite, self._options = suite, suite.options
+        self._named = bool(suite.options.backend or suite.options.impl)
+        self._results: dict[tuple[str, str], Result] = {}
+        self._report: Report | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if (self._named or self._options.device or self._options.profile) and not self._suite.workers:
+            self._conclude()
+            raise pytest.UsageError(*(f"backend {name}: {why}" for name, why in self._suite.unavailable.items()))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        counted: dict[str, Any] = dict(report.user_properties)
-        if report.when == "call" and "backend" in counted:
-            tally = self._tallies[counted["backend"]]
-            tally.outcomes[report.outcome] += 1
-            tally.steps += counted.get("steps", 0)
-            tally.inexact_steps += counted.get("inexact_steps", 0)
-            tally.launches.update(counted.get("launches", {}))
+        if hasattr(report, "kvconform"):
+            backend, result = msgspec.convert(report.kvconform, tuple[str, Result])
+            self._results[backend, result.case] = result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        if report.skipped and "backend" in dict(report.user_properties):
-            return "skipped", "u", "UNSUPPORTED"
+        if hasattr(report, "kvconform") and (outcome := report.kvconform[1]["outcome"]) in _LETTERS:
+            return "xfailed" if outcome == "waived" else report.outcome, _LETTERS[outcome], outcome.upper()
         return None
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if session.exitstatus == pytest.ExitCode.OK and self._idle_backends():
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if (self._results or self._options.report) and self._conclude().failed():
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not self._tallies:
-            return
-        suite, write = self._suite, terminalreporter.write_line
-        terminalreporter.section(f"kvconform: level {suite.options.level}, seed {suite.options.seed}")
-        for name, backend in suite.backends.items():
-            tally = self._tallies.get(name, _Tally())
-            passed, failed, unsupported = (tally.outcomes[key] for key in ("passed", "failed", "skipped"))
-            not_run = len(suite.cases) - tally.outcomes.total()
-            write(
-                f"{describe_backend(backend)}: {passed} passed, {failed} failed, {unsupported} unsupported, "
-                f"{not_run} not run; {tally.steps} steps compared"
-            )
-            if tally.inexact_steps:
-                write(f"  {tally.inexact_steps} of those steps have a result held to a bound, not bit for bit")
-            if tally.launches:
-                each = ", ".join(f"{kernel} {count}" for kernel, count in sorted(tally.launches.items()))
-                write(f"  {tally.launches.total()} kernels launched: {each}")
-        for name, reason in suite.unavailable.items():
-            write(f"{name}: {len(suite.cases)} not run: {reason}", yellow=True)
-        for name in self._idle_backends():
-            write(f"FAILED: nothing was compared on {name}", red=True)
+        if self._report is not None:
+            terminalreporter.section(summary.title(self._report))
+            for line in summary.lines(self._report):
+                terminalreporter.write_line(line, red=line.startswith("FAILED"))
+            if self._options.report:
+                terminalreporter.write_line(f"report: {self._options.report / 'report.html'}")
 
-    def _idle_backends(self) -> list[str]:
-        """Those that had cases selected, and took none. With no case selected, pytest itself exits with 5."""
-        idle = [name for name, tally in self._tallies.items() if tally.steps == 0]
-        return idle if self._suite.options.backend or len(idle) == len(self._tallies) else []
+    def _conclude(self) -> Report:
+        options = self._options
+        self._report = report = Report(
+            *(FORMAT, __version__, options.level, options.seed, options.order),
+            backends=[self._backend_report(choice.name) for choice in self._suite.choices],
+            rules={name: rule.text for name, rule in RULES.items()},
+            waivers=self._suite.waivers,
+            shards=[options.shard] if options.shard else [],
+            stopped=next((each.message for each in self._results.values() if each.outcome == "not run"), None),
+        )
+        judge(report)
+        if options.report:
+            write_report(options.report, report)
+        return report
+
+    def _backend_report(self, name: str) -> BackendReport:
+        facts = worker.facts if (worker := self._suite.workers.get(name)) else None
+        results = [self._results.get((name, case.id)) or Result(case.id, "not run") for case in self._suite.cases]
+        required = required_cases(facts.profile if facts else DEFAULT_PROFILE)
+        if facts is not None:
+            required = {case for case in required if case.partition("/")[0] in facts.components}
+        for result in results:
+            result.required = result.case in required
+        above = len(required) - sum(result.required for result in results)
+        return BackendReport(name, facts, results, above, self._named, self._suite.unavailable.get(name))

@@ -1,0 +1,67 @@
+"""The options of a conformance run. pytest and the command line both take them from here, without importing torch."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+TIME_LIMITS = {"smoke": 120.0, "standard": 120.0, "deep": 1200.0}
+
+
+def add_backend_options(add: Callable[..., object], default: str) -> None:
+    add(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"a name from `kvconform backends`, or module:attribute; repeatable (default: {default})",
+    )
+    add("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
+    add("--profile", help="whose rules hold where SGLang's releases differ (default: the backend's)")
+    add(
+        "--impl",
+        action="append",
+        default=[],
+        metavar="COMPONENT=module:Class",
+        help="replaces one class of the backend, which is then sglang by default; repeatable",
+    )
+    add(
+        "--time-limit",
+        type=_seconds,
+        metavar="SECONDS",
+        help="for each case, and for loading a backend (default: 120, and 1200 at the deep level)",
+    )
+    add("--in-process", action="store_true", help="no worker process and no time limit, for a debugger or a profiler")
+    add("--failures", type=Path, metavar="DIR", help="where the traces of failures go (default: kvconform-failures)")
+
+
+def add_run_options(add: Callable[..., object]) -> None:
+    add_backend_options(add, "every optimized one that can run here")
+    add("--level", choices=TIME_LIMITS, default="standard", help="how many cases to run (default: standard)")
+    add("--seed", type=int, default=0, help="seeds the generated scenarios (default: 0)")
+    add("--workload", type=Path, metavar="FILE", help="adds scenarios with a Mooncake file's request lengths")
+    add("--order", choices=("exact", "any"), default="exact", help="any: pages may be handed out in another order")
+    add("--waivers", type=Path, metavar="FILE", help="a TOML file of known failures")
+    add("--shard", type=_shard, metavar="K/N", help="runs the Kth of N parts; `kvconform merge` joins their reports")
+    add("--report", type=Path, metavar="DIR", help="writes report.json, junit.xml, report.html and traces there")
+
+
+def time_limit(options: argparse.Namespace, level: str) -> float | None:
+    return None if options.in_process else options.time_limit or TIME_LIMITS[level]
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to 1000000")
+    return seconds
+
+
+def _shard(text: str) -> tuple[int, int]:
+    part, _, parts = (word.strip() for word in text.partition("/"))
+    if not (part.isdecimal() and parts.isdecimal() and 1 <= int(part) <= int(parts)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not K/N with K from 1 to N")
+    return int(part), int(parts)
