@@ -24,6 +24,7 @@ def check_slots(name: str, size: int) -> None:
 
 
 class AllocatorComponent(Component):
+    shows_free_order = True
     numbering = Numbering()
 
     def check_size(self, config: Any) -> None:

@@ -12,6 +12,8 @@ from kvconform.engine.component import Component, Invariants, Operation, State
 
 
 class CacheComponent(Component):
+    shows_free_order = True
+
     def check_size(self, config: Any) -> None:
         check_pool_sizes(config)
 

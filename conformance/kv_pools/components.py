@@ -1,5 +1,7 @@
 """The KV pools as the engine sees them."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -41,7 +43,11 @@ class KvPoolComponent(Component):
         state = {name: getattr(subject, name) for name in _FACTS}
         state |= {name: str(getattr(subject, name)).removeprefix("torch.") for name in _DTYPES}
         for name, buffer in layout.content(subject, config).items():
-            state[name] = Data(buffer[:, 1:], lambda layer, at, *rest: place(layer, at + 1, *rest))
+            state[name] = Data(
+                buffer[:, 1:],
+                lambda layer, at, *rest: place(layer, at + 1, *rest),
+                page_of=lambda at: (at + 1) // config.page_size,
+            )
             if backend.keeps_padding_slot:
                 state[f"{name}_padding"] = Data(buffer[:, :1], place)
         return state
@@ -64,6 +70,14 @@ class KvPoolComponent(Component):
             case op.MoveSlots(targets, _) | op.Restore(_, targets) if at + 1 in targets:
                 return operation.rule
         return rules.STRAY_WRITE
+
+    def rules_of(self, config: Any, operation: Operation) -> Iterator[Rule]:
+        yield rules.STRAY_WRITE
+        if isinstance(operation, op.Write):
+            for part, scale in chain(*operation.sources().values()):
+                if part.dtype != config.dtype:
+                    kinds = casts.classify(part.tensor(), getattr(torch, config.dtype), scale)
+                    yield from (rule for rule, mask in kinds.items() if mask.any())
 
 
 def _blame_write(config: Any, operation: op.Write, buffer: str, index: tuple[int, int, int]) -> Rule:

@@ -34,6 +34,8 @@ class MambaComponent(AllocatorComponent):
 
 
 class HybridComponent(TableComponent):
+    shows_free_order = True
+
     def check_size(self, config: Any) -> None:
         super().check_size(config)
         if config.mamba_size > MAX_STATE_SLOTS or len(config.conv_shapes) > MAX_CONVOLUTIONS:

@@ -8,7 +8,7 @@ import reprlib
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -130,7 +130,7 @@ class Mapping(Indices):
 class Data(Array):
     """Anything that is compared by its bytes, written in full or as a hash."""
 
-    page_of: Callable[[int], int] | None = None
+    page_of: Callable[[int], int] | None = field(default=None, kw_only=True)
     """If the second axis counts slots: from an index on it to the page."""
 
     def cell(self, index: tuple[int, ...], due: Tensor, seen: Tensor) -> Cell:
