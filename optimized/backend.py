@@ -11,6 +11,8 @@ import torch
 from kvconform import optimized
 from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.optimized.kernels import Kernels, portable
+from kvconform.optimized.kernels.compressor import CompressorKernels
+from kvconform.optimized.kernels.portable import compressor as portable_compressor
 
 _CLASSES = {
     component: cls
@@ -27,10 +29,14 @@ def assemble(
     device: torch.device,
     mode: Literal["hardware", "interpreted", "emulated"],
     launches: Callable[[], Mapping[str, int]] = dict,
+    compressor_kernels: CompressorKernels = portable_compressor.KERNELS,
 ) -> Backend:
     return Backend(
         name=name,
-        factories={key: partial(cls, kernels=kernels, device=device) for key, cls in _CLASSES.items()},
+        factories={
+            key: partial(cls, kernels=compressor_kernels if key.startswith("compressor.") else kernels, device=device)
+            for key, cls in _CLASSES.items()
+        },
         device=device,
         mode=mode,
         keeps_padding_slot=True,
@@ -52,8 +58,10 @@ def triton_backend(device: torch.device) -> Backend:
         raise BackendUnavailableError("the module triton is triton-ascend here, and stock Triton is needed")
     try:
         from kvconform.optimized.kernels import triton
-        from kvconform.optimized.kernels.triton import jit
+        from kvconform.optimized.kernels.triton import compressor, jit
     except ImportError as error:
         raise BackendUnavailableError(f"{error}; install kvconform with the extra [triton]") from error
     on_gpu = device.type == "cuda"
-    return assemble("triton", triton.KERNELS, device, "hardware" if on_gpu else "interpreted", jit.launches)
+    return assemble(
+        "triton", triton.KERNELS, device, "hardware" if on_gpu else "interpreted", jit.launches, compressor.KERNELS
+    )
