@@ -7,6 +7,7 @@ from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators import rules
 from kvconform.conformance.allocators.invariants import PlainInvariants, SwaInvariants
 from kvconform.conformance.allocators.relocation import Numbering, relocated
+from kvconform.conformance.allocators.snapshot import Start
 from kvconform.contract import Backend, PagedConfig, SwaConfig, TokenConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
@@ -65,6 +66,6 @@ class SwaComponent(AllocatorComponent):
         return SwaInvariants(config)
 
 
-TOKEN = AllocatorComponent(TokenConfig, [*op.COMMON, op.Merge])
-PAGED = AllocatorComponent(PagedConfig, [*op.EXTENDING, op.Merge])
-SWA = SwaComponent(SwaConfig, [*op.EXTENDING, *op.WINDOW])
+TOKEN = AllocatorComponent(TokenConfig, [*op.COMMON, op.Merge, Start])
+PAGED = AllocatorComponent(PagedConfig, [*op.EXTENDING, op.Merge, Start])
+SWA = SwaComponent(SwaConfig, [*op.EXTENDING, *op.WINDOW, Start])

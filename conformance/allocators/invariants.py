@@ -5,6 +5,7 @@ import torch
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators import rules
 from kvconform.conformance.allocators.ledger import Ledger, Span
+from kvconform.conformance.allocators.snapshot import Start
 from kvconform.contract.configs import AllocatorConfig, SwaConfig
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import expect
@@ -40,6 +41,9 @@ class PlainInvariants:
             expect(rules.REFUSAL, "refused", not self.fits(operation, spans), result is None)
             if result is not None:
                 self.allocate(operation, spans, result.tensor.tolist(), before, after)
+        elif isinstance(operation, Start):
+            for ledger, free in zip(self.ledgers.values(), operation.pools, strict=True):
+                ledger.own(set(range(1, ledger.capacity + 1)) - free.pages())
         elif isinstance(operation, op.GroupBegin):
             self.in_group = True
         elif isinstance(operation, op.GroupEnd | op.Clear):

@@ -10,7 +10,6 @@ from kvconform.contract import Backend
 from kvconform.contract.configs import Config
 from kvconform.contract.rules import Rule
 from kvconform.engine.context import Context
-from kvconform.engine.errors import BadInputError
 from kvconform.engine.values import Value
 
 if TYPE_CHECKING:
@@ -46,6 +45,8 @@ class Component(ABC):
         self.name = config_type.component
         self.config_type = config_type
         self.operations = {operation.op: operation for operation in operations}
+        self.start = self.operations.pop("start", None)
+        """Takes a new component to the snapshot in a trace's header."""
 
     @abstractmethod
     def check_size(self, config: Any) -> None:
@@ -73,10 +74,6 @@ class Component(ABC):
     def rules_of(self, config: Any, operation: Operation) -> Iterable[Rule]:
         """The rules that `blame` could name for this call, other than those that it names with no index."""
         return ()
-
-    def steps_to(self, config: Any, start: Any) -> Sequence[Operation]:
-        """The calls that take a new component to the `start` snapshot of a trace. Raises BadInputError."""
-        raise BadInputError(f"{self.name} cannot begin from a `start` snapshot")
 
     def loosen(self, calls: Sequence["Call"]) -> Sequence["Step"]:
         """Turns the calls of a run into steps that stay legal, as far as can be, when others are deleted."""

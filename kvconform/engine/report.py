@@ -37,7 +37,7 @@ def describe_failure(run: Run, subject: str, backend: Described, shrunk_from: in
     assert run.failure is not None
     rule, found, call = run.failure.rule, run.failure.difference, run.calls[-1]
     if run.failure.in_reference:
-        sides = "the reference differs from what is recorded; no other backend is at fault"
+        sides = "the reference differs from what is recorded (due is the record, seen the reference)"
     else:
         sides = describe_backend(backend)
     step = f"{len(run.calls)}" if shrunk_from is None else f"{len(run.calls)} (shrunk from {shrunk_from} steps)"

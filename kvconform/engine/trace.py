@@ -7,8 +7,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from kvconform.contract.configs import Config
 from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
-from kvconform.engine.component import Component
+from kvconform.engine.component import Component, Operation
 from kvconform.engine.context import IndexForm
 from kvconform.engine.errors import BadInputError
 from kvconform.engine.jsonl import parse, read_lines, write_whole
@@ -23,7 +24,7 @@ class _Version(msgspec.Struct):
     format: str
 
 
-class _Header(_Version, forbid_unknown_fields=True, omit_defaults=True):
+class Header(_Version, forbid_unknown_fields=True, omit_defaults=True):
     component: str
     config: dict[str, Any]
     source: str = ""
@@ -36,7 +37,7 @@ class _Header(_Version, forbid_unknown_fields=True, omit_defaults=True):
     order: Order = "exact"
 
 
-class _Step(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class TraceStep(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     op: str
     args: dict[str, Any] | UnsetType = UNSET
     name: str | None = msgspec.field(name="as", default=None)
@@ -53,24 +54,24 @@ def read_trace(path: Path, components: Mapping[str, Component]) -> Scenario:
         raise BadInputError("the file is empty", number)
     if (version := parse(number, text, _Version).format) != FORMAT:
         raise BadInputError(f"unknown format {version!r}; this release reads {FORMAT}", number)
-    header = parse(number, text, _Header)
+    header = parse(number, text, Header)
     try:
         component, config = _read_header(header, components)
-        opening = [] if header.start is None else component.steps_to(config, header.start)
+        opening = [] if header.start is None else [Call(_read_start(header.start, component), line=number)]
     except BadInputError as error:
         raise BadInputError(str(error), number) from error
 
-    calls = [_read_step(parse(line, text, _Step), component, header.order, line) for line, text in lines]
-    if not calls:
+    calls = [_read_step(parse(line, text, TraceStep), component, header.order, line) for line, text in lines]
+    if not calls and not opening:
         raise BadInputError("the trace has no steps", number)
     if header.steps not in (None, len(calls)):
+        last_line = [*opening, *calls][-1].line
         cause = "the file is truncated" if len(calls) < (header.steps or 0) else "the file has extra steps"
-        raise BadInputError(f"{cause}: the header says {header.steps}, and there are {len(calls)}", calls[-1].line)
-    steps = [*(Call(operation, line=number) for operation in opening), *calls]
-    return Scenario(component, config, steps, header.fill, header.indices, header.order)
+        raise BadInputError(f"{cause}: the header says {header.steps}, and there are {len(calls)}", last_line)
+    return Scenario(component, config, [*opening, *calls], header.fill, header.indices, header.order)
 
 
-def _read_header(header: _Header, components: Mapping[str, Component]) -> tuple[Component, Any]:
+def _read_header(header: Header, components: Mapping[str, Component]) -> tuple[Component, Any]:
     if header.component not in components:
         raise BadInputError(f"unsupported component {header.component!r}; there are {', '.join(components)}")
     if header.profile not in PROFILES:
@@ -84,7 +85,16 @@ def _read_header(header: _Header, components: Mapping[str, Component]) -> tuple[
     return component, with_profile(config, header.profile)
 
 
-def _read_step(step: _Step, component: Component, order: Order, line: int) -> Call:
+def _read_start(start: Any, component: Component) -> Operation:
+    if component.start is None:
+        raise BadInputError(f"{component.name} cannot begin from a `start` snapshot")
+    try:
+        return msgspec.convert(start, component.start)
+    except msgspec.ValidationError as error:
+        raise BadInputError(f"start: {error}") from error
+
+
+def _read_step(step: TraceStep, component: Component, order: Order, line: int) -> Call:
     if step.op not in component.operations:
         known = ", ".join(component.operations)
         raise BadInputError(f"unknown operation {step.op!r}; {component.name} has {known}", line)
@@ -93,38 +103,40 @@ def _read_step(step: _Step, component: Component, order: Order, line: int) -> Ca
     except msgspec.ValidationError as error:
         raise BadInputError(f"args of {step.op}: {error}", line) from error
     owes_result = operation.returns and step.raises is None and order == "exact"
-    if owes_result != (step.returns is not UNSET):
+    if owes_result != (step.returns is not UNSET) and not (owes_result and step.seen):
         raise BadInputError(f"this {step.op} {'needs' if owes_result else 'cannot have'} `returns`", line)
     return Call(operation, step.returns, step.state, step.name, step.raises is not None, line)
 
 
 def write_trace(path: Path, run: Run, source: str, about: str) -> None:
     """Writes the calls of a run with what the reference gave."""
-    scenario = run.scenario
-    config = {key: value for key, value in msgspec.to_builtins(scenario.config).items() if value is not None}
-    header = _Header(
-        FORMAT,
-        scenario.component.name,
-        config,
-        source,
-        about,
-        steps=len(run.calls),
-        fill=scenario.fill,
-        indices=scenario.indices,
-        order=scenario.order,
+    scenario, calls = run.scenario, list(run.calls)
+    start = calls.pop(0).operation if type(calls[0].operation) is scenario.component.start else None
+    header = header_of(scenario.config, source, about, start)
+    header.steps, header.fill, header.indices, header.order = (
+        len(calls),
+        scenario.fill,
+        scenario.indices,
+        scenario.order,
     )
-    steps = [
-        _Step(
-            call.operation.op,
-            msgspec.to_builtins(call.operation),
-            call.name,
-            to_json(call.returns),
-            "illegal_call" if call.illegal else None,
-            to_json(dict(call.state), digest=True),
-        )
-        for call in run.calls
-    ]
-    if run.failure is not None:
+    steps = [step_of(call) for call in calls]
+    if run.failure is not None and steps:
         found = run.failure.difference
         steps[-1].seen = {"rule": run.failure.rule.id, "where": found.where, "value": found.seen}
     write_whole(path, msgspec.json.Encoder().encode_lines([header, *steps]))
+
+
+def header_of(config: Config, source: str, about: str, start: Operation | None) -> Header:
+    fields = {key: value for key, value in msgspec.to_builtins(config).items() if value is not None}
+    return Header(FORMAT, config.component, fields, source, about, start=start)
+
+
+def step_of(call: Call) -> TraceStep:
+    return TraceStep(
+        call.operation.op,
+        msgspec.to_builtins(call.operation),
+        call.name,
+        to_json(call.returns),
+        "illegal_call" if call.illegal else None,
+        to_json(dict(call.state), digest=True),
+    )

@@ -40,6 +40,11 @@ class FreePages:
     def __len__(self) -> int:
         return self._ready + self._released
 
+    def lists(self) -> tuple[list[int], list[int]]:
+        """The ready pages and the released ones. It waits for the device."""
+        pages = self._entries(self._head, len(self)).tolist()
+        return pages[: self._ready], pages[self._ready :]
+
     def merge(self) -> None:
         if self._released:
             self._ring[: len(self)] = self._entries(self._head, len(self)).sort().values

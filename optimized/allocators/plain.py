@@ -37,6 +37,9 @@ class _PlainAllocator(Allocator):
         check(num_pages >= 0 and rest == 0, "need_size is not a whole number of pages")
         return self._pages.take(num_pages)
 
+    def free_lists(self) -> list[tuple[list[int], list[int]]]:
+        return [self._pages.lists()]
+
     def merge_and_sort_free(self) -> None:
         self._pages.merge()
 

@@ -52,6 +52,9 @@ class SwaAllocator(ExtendingAllocator):
     def available_size(self) -> int:
         return min(len(self._full), len(self._window)) * self.page_size
 
+    def free_lists(self) -> list[tuple[list[int], list[int]]]:
+        return [self._full.lists(), self._window.lists()]
+
     def debug_print(self) -> str:
         return f"full_available_size={self.full_available_size()} swa_available_size={self.swa_available_size()}"
 

@@ -125,6 +125,9 @@ class PlainAllocator(Allocator):
             return None
         return as_tensor(page * page_size + offset for page in pages for offset in range(page_size))
 
+    def free_lists(self) -> list[tuple[list[int], list[int]]]:
+        return [(list(self.pages.ready), list(self.pages.released))]
+
     def merge_and_sort_free(self) -> None:
         self.pages.merge()
 

@@ -64,6 +64,9 @@ class SwaAllocator(ExtendingAllocator):
     def available_size(self) -> int:
         return min(self.full_available_size(), self.swa_available_size())
 
+    def free_lists(self) -> list[tuple[list[int], list[int]]]:
+        return self.full.free_lists() + self.window.free_lists()
+
     def debug_print(self) -> str:
         return f"full_available_size={self.full_available_size()} swa_available_size={self.swa_available_size()}"
 

@@ -1,0 +1,1 @@
+"""`kvconform.record`: the calls on a live allocator, as a trace."""
