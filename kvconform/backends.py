@@ -2,17 +2,21 @@
 
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.optimized.backend import torch_backend, triton_backend
+from kvconform.optimized.npu.backend import npu_backend, open_npu
 from kvconform.reference.backend import REFERENCE
 
+_ASCEND: dict[str, Callable[[torch.device], Backend]] = {"npu": npu_backend, "npu-fia": partial(npu_backend, fia=True)}
 _BUILT_IN: dict[str, Callable[[torch.device], Backend]] = {
     "reference": lambda device: REFERENCE,
     "torch": torch_backend,
     "triton": triton_backend,
+    **_ASCEND,
 }
 NAMES = tuple(_BUILT_IN)
 OPTIMIZED = tuple(name for name in NAMES if name != "reference")
@@ -21,15 +25,15 @@ OPTIMIZED = tuple(name for name in NAMES if name != "reference")
 def load_backend(name: str, device: str | None = None) -> Backend:
     """Gives a built-in backend, or the one at `module:attribute`. Raises BackendUnavailableError if it cannot.
 
-    The attribute is a Backend, or a function from a `torch.device` to one. Without `device`, that is a GPU if
-    there is one and the CPU if not. The reference is always on the CPU.
+    The attribute is a Backend, or a function from a `torch.device` to one. Without `device`, that is a GPU (for
+    the Ascend backends, an NPU) if there is one and the CPU if not. The reference is always on the CPU.
     """
     if name not in _BUILT_IN and ":" not in name:
         raise BackendUnavailableError(f"unknown backend; use {', '.join(NAMES)} or module:attribute")
     try:
         # The module comes first: importing it may be what registers the device with torch.
         found = _BUILT_IN.get(name) or pkgutil.resolve_name(name)
-        chosen = _open_device(device)
+        chosen = _default_device(name) if device is None else _open_device(device)
         backend = found(chosen) if callable(found) else found
     except BackendUnavailableError:
         raise
@@ -46,10 +50,20 @@ def _is_on(device: torch.device, wanted: torch.device) -> bool:
     return device.type == wanted.type and wanted.index in (None, device.index or 0)
 
 
-def _open_device(name: str | None) -> torch.device:
-    if name is None:
+def _default_device(backend_name: str) -> torch.device:
+    if backend_name not in _ASCEND:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
+        open_npu()
+    except BackendUnavailableError:
+        return torch.device("cpu")
+    return _open_device("npu")
+
+
+def _open_device(name: str) -> torch.device:
+    try:
+        if name.partition(":")[0] == "npu":
+            open_npu()
         torch.zeros(1, device=name).cpu()
     except Exception as error:  # Each device type has its own way to fail.
         cause = str(error).partition("\n")[0]

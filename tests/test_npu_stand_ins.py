@@ -21,7 +21,11 @@ def scatter_arguments(dtype=torch.float16):
 
 def cache_arguments(dtype=torch.float16):
     caches = {"key_cache": torch.zeros(2, 4, 2, 3, dtype=dtype), "value_cache": torch.zeros(2, 4, 2, 5, dtype=dtype)}
-    return {"key": ones(2, 2, 3, dtype=dtype), "value": ones(2, 2, 5, dtype=dtype), "slot_indices": slots(5, 2)} | caches
+    return {
+        "key": ones(2, 2, 3, dtype=dtype),
+        "value": ones(2, 2, 5, dtype=dtype),
+        "slot_indices": slots(5, 2),
+    } | caches
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool])

@@ -1,0 +1,1 @@
+"""The classes and layouts that only the Ascend backends have."""

@@ -1,0 +1,202 @@
+"""The Ascend backends: how they are chosen, their layouts, and that their cases catch planted faults."""
+
+import re
+import sys
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvconform.backends import load_backend
+from kvconform.conformance.ascend import operations as op
+from kvconform.conformance.ascend.components import INDEXED
+from kvconform.conformance.ascend.stories import MLA_SHAPE
+from kvconform.conformance.catalog import all_cases
+from kvconform.conformance.kv_pools import operations as pool_op
+from kvconform.conformance.kv_pools.stories import rows
+from kvconform.contract import BackendUnavailableError, MhaConfig, MlaConfig, PagedConfig
+from kvconform.contract.configs import DTYPE_NAMES
+from kvconform.contract.mla_indexed import MlaIndexedConfig
+from kvconform.engine.errors import BrokenRuleError
+from kvconform.engine.runner import run
+from kvconform.engine.shrink import shrink
+from kvconform.fixtures import TRACES
+from kvconform.optimized.kernels import npu
+from kvconform.optimized.kernels.npu.stand_ins import StandIns
+from kvconform.optimized.mla_indexed.pool import MlaIndexedPool
+from kvconform.optimized.npu import backend as ascend
+from kvconform.optimized.npu.pools import AscendMhaPool
+from kvconform.reference.backend import REFERENCE
+
+CPU = torch.device("cpu")
+CASES = {case.id: case for case in all_cases()}
+MHA = {"size": 8, "page_size": 4, "dtype": "float16", "layer_num": 3, "head_num": 2, "head_dim": 5}
+MHA_TRACE = TRACES / "pool.mha" / "0000.jsonl.gz"
+
+
+@pytest.fixture
+def no_torch_npu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+
+
+def install_torch_npu(monkeypatch, available):
+    module = SimpleNamespace(npu=SimpleNamespace(is_available=lambda: available))
+    monkeypatch.setitem(sys.modules, "torch_npu", module)
+    return module
+
+
+@pytest.mark.usefixtures("no_torch_npu")
+def test_a_default_run_has_both_forms_and_every_output_says_emulated(kvconform, tmp_path):
+    code, output = kvconform("run", "-k", "pool.mha/story/an-item-is-one-page", "--junitxml", "report.xml")
+    assert code == 0
+    assert re.search(r"npu \(emulated, cpu\): 1 passed.*\n.* _npu_reshape_and_cache \(emulated\) 1\n", output)
+    assert re.search(r"npu-fia \(emulated, cpu\): 1 passed.*\n.* npu_scatter_nd_update_ \(emulated\) 2\n", output)
+    assert (tmp_path / "report.xml").read_text().count('value="emulated"') == 2
+    assert re.search(r"npu +can run here: emulated, cpu", kvconform("backends")[1])
+    assert "match on npu (emulated, cpu)" in kvconform("replay", MHA_TRACE, "--backend", "npu")[1]
+
+
+@pytest.mark.usefixtures("no_torch_npu")
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [(["run"], 4), (["run", "--backend", "npu"], 4), (["replay", MHA_TRACE, "--backend", "npu-fia"], 2)],
+)
+def test_asking_for_a_missing_npu_is_an_error(kvconform, command, code):
+    seen, output = kvconform(*command, "--device", "npu:0")
+    assert seen == code
+    assert "there is no NPU here: torch_npu does not load" in output
+    assert "emulated" not in output
+
+
+def test_a_torch_npu_that_fails_or_finds_no_device_is_no_npu(monkeypatch, tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise RuntimeError('no libhccl.so')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
+    with pytest.raises(BackendUnavailableError, match=r"no libhccl\.so"):
+        load_backend("npu", "npu")
+    assert load_backend("npu").mode == "emulated"
+    install_torch_npu(monkeypatch, available=False)
+    with pytest.raises(BackendUnavailableError, match="finds no device"):
+        load_backend("npu", "npu")
+
+
+def test_on_an_npu_the_operators_are_those_of_torch_npu(monkeypatch):
+    """The module and the device are mocks: this checks the wiring, and nothing of Ascend."""
+    module = install_torch_npu(monkeypatch, available=True)
+    backend = ascend.npu_backend(SimpleNamespace(type="npu"))
+    assert backend.mode == "hardware"
+    assert backend.factories["pool.mha"].keywords["operators"] is module
+    assert backend.factories["pool.mla"].keywords["kernels"].store.args == (module,)
+    with pytest.raises(BackendUnavailableError, match="not on cuda"):
+        ascend.npu_backend(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("npu", (3, 4, 2, 5)), ("npu-fia", (12, 1, 2, 5))])
+def test_k_and_v_of_one_size_lie_in_one_block(name, shape):
+    pool = load_backend(name, "cpu").create(MhaConfig(**MHA))
+    assert [view.shape for view in pool.get_kv_buffer(1)] == [shape, shape]
+    storage = pool.get_key_buffer(0).untyped_storage()
+    assert storage.nbytes() == 6 * 240
+    assert pool.get_contiguous_buf_infos() == ([storage.data_ptr() + 240 * at for at in range(6)], [240] * 6, [80] * 6)
+
+
+def test_k_and_v_of_two_sizes_have_a_block_each():
+    pool = load_backend("npu", "cpu").create(MhaConfig(**MHA, v_head_dim=1))
+    assert [view.untyped_storage().nbytes() for view in pool.get_kv_buffer(2)] == [3 * 240, 3 * 48]
+
+
+@pytest.mark.parametrize("name", ["npu", "npu-fia"])
+def test_a_strided_float32_row_of_one_element_is_stored(name):
+    config = MhaConfig(size=1, page_size=1, dtype="float32", layer_num=1, head_num=1, head_dim=1)
+    pool, row = load_backend(name, "cpu").create(config), torch.tensor([[[7.0, 8.0]]])[..., ::2]
+    pool.set_kv_buffer(SimpleNamespace(layer_id=0), torch.tensor([1]), row, row)
+    assert pool.get_value_buffer(0).flatten().tolist() == [0, 7]
+
+
+@pytest.mark.parametrize("dtype", DTYPE_NAMES)
+def test_the_mla_pool_takes_parts_as_key_and_value_and_whole_rows_too(dtype):
+    pool, layer = load_backend("npu", "cpu").create(MlaConfig(**MLA_SHAPE, dtype=dtype)), SimpleNamespace(layer_id=4)
+    row = torch.tensor([[[1.0, 2.0, 3.0]]])
+    pool.set_kv_buffer(layer, torch.tensor([4]), row[..., :2], row[..., 2:])
+    pool.set_kv_buffer(layer, torch.tensor([5]), 2 * row, 2 * row[..., :2])
+    latent, rope = (view[1, :2, 0].float().tolist() for view in pool.get_kv_buffer(4))
+    assert (latent, rope) == ([[1, 2], [2, 4]], [[3], [6]])
+
+
+def test_slots_must_fit_int32():
+    backend = load_backend("npu", "cpu")
+    largest = backend.create(PagedConfig(size=2**31 - 2**16, page_size=2**16))
+    lengths = torch.tensor([2**16])
+    assert largest.alloc_decode(lengths, lengths, torch.tensor([2**31 - 2])).tolist() == [2**31 - 1]
+    with pytest.raises(ValueError, match="do not fit int32"):
+        backend.create(PagedConfig(size=2**31, page_size=2**16))
+
+
+class TokenItems(AscendMhaPool):
+    def get_contiguous_buf_infos(self):
+        addresses, lens, item_lens = super().get_contiguous_buf_infos()
+        return addresses, lens, [length // self.page_size for length in item_lens]
+
+
+class MovesNoIndex(MlaIndexedPool):
+    def move_kv_cache(self, tgt_loc, src_loc):
+        for block in self._blocks[:2]:
+            self._kernels.move(block, tgt_loc, src_loc)
+
+
+class IndexesLayerZero(MlaIndexedPool):
+    def set_index_k_buffer(self, layer_id, loc, index_k):
+        super().set_index_k_buffer(layer_id, loc, index_k)
+        super().set_index_k_buffer(self.start_layer, loc, index_k)
+
+
+class DropsLastIndexRow(MlaIndexedPool):
+    def set_index_k_buffer(self, layer_id, loc, index_k):
+        super().set_index_k_buffer(layer_id, loc[:-1], index_k[:-1])
+
+
+class StateIsRope(MlaIndexedPool):
+    def get_state_buf_infos(self):
+        _, lens, item_lens = super().get_state_buf_infos()
+        return [layer.data_ptr() for layer in self._rope], lens, item_lens
+
+
+@pytest.mark.parametrize(
+    ("faulty", "case", "rule"),
+    [
+        (TokenItems, "pool.mha/story/an-item-is-one-page", "pool.buffer-infos"),
+        (MovesNoIndex, "pool.mla_indexed/story/moves-and-backups-carry-index-k", "pool.move"),
+        (IndexesLayerZero, "pool.mla_indexed/trace/0000", "pool.stray-write"),
+        (DropsLastIndexRow, "pool.mla_indexed/trace/0000", "pool.index-k"),
+        (StateIsRope, "pool.mla_indexed/traffic/float8_e4m3fn-page64", "pool.buffer-infos"),
+    ],
+)
+def test_a_planted_fault_is_caught_and_shrinks(faulty, case, rule):
+    parts = {"operators": StandIns(), "fia": True} if faulty is TokenItems else {"kernels": npu.kernels(StandIns())}
+    factories = {case.partition("/")[0]: partial(faulty, device=CPU, **parts)}
+    candidate = replace(load_backend("npu", "cpu"), factories=factories)
+    failed = run(CASES[case].scenario(0), REFERENCE, candidate)
+    assert failed.failure.rule.id == rule
+    assert len(shrink(failed, REFERENCE, candidate, seconds=60).calls) <= 2
+
+
+@pytest.mark.parametrize(
+    ("claimed", "rule"),
+    [
+        (op.SetIndexK(3, [5], rows("float16", [1, 2, 3])), "pool.index-k"),
+        (op.SetIndexK(3, [4], rows("float16", [1, 2, 4])), "pool.index-k"),
+        (pool_op.MoveSlots([4], [5]), "pool.move"),
+        (op.SetKv(3, [4], rows("float16", [0, 0, 0])), "pool.store"),
+    ],
+)
+def test_the_invariants_reject_an_index_buffer_that_does_not_follow_from_the_call(claimed, rule):
+    config = MlaIndexedConfig(**MLA_SHAPE, dtype="float16", index_head_dim=3)
+    pool, made = REFERENCE.create(config), op.SetIndexK(3, [4], rows("float16", [1, 2, 3]))
+    before = INDEXED.observe(pool, config, REFERENCE)
+    pool.set_index_k_buffer(3, torch.tensor(made.loc), made.index_k.tensor())
+    after = INDEXED.observe(pool, config, REFERENCE)
+    INDEXED.invariants(config).check(made, None, None, before, after)
+    with pytest.raises(BrokenRuleError, match=f"{rule}: .*index_k, layer 3, slot 4"):
+        INDEXED.invariants(config).check(claimed, None, None, before, after)
