@@ -3,6 +3,7 @@ import json
 import pytest
 
 from kvconform.cli import main
+from kvconform.verdict.model import read_report
 
 
 @pytest.fixture
@@ -26,3 +27,17 @@ def write_lines(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def run_on(kvconform, tmp_path):
+    """Runs cases of the token allocator on a backend of tests/unruly.py. Gives the exit code, output and report."""
+
+    def call(name, *options, cases="story", report="report"):
+        selection = ["-k", f"allocator.token/ and ({cases})"] if cases else ["-k", "allocator.token/"]
+        arguments = ["--backend", f"tests.unruly:{name}", "--device", "cpu", "--report", report, *selection, *options]
+        code, output = kvconform("run", *arguments)
+        path = tmp_path / report / "report.json"
+        return code, output, read_report(path) if path.exists() else None
+
+    return call
