@@ -23,6 +23,9 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
     dead_side_rule: DeadSideRule | None = None
     mamba_size: int | None = None
     mamba_chunk_size: int = 64
+    speculative: bool = False
+    strip_thinking_cache: bool = False
+    """A release keeps no output of a request that reasoned. With neither flag, it expects no spare slots."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

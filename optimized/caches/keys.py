@@ -8,6 +8,7 @@ import numpy as np
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import RadixKey
+from kvconform.contract.requests import Req
 
 TOKEN_BYTES = 8
 
@@ -19,6 +20,12 @@ def as_int64(token_ids: Sequence[int]) -> "array[int]":
         return array("q", token_ids)
     except (OverflowError, TypeError) as error:
         raise IllegalCallError(f"a token is not a 64-bit integer: {error}") from error
+
+
+def request_key(req: Req, length: int) -> RadixKey:
+    prompt = req.origin_input_ids
+    tokens = prompt[:length] if length <= len(prompt) else prompt + req.output_ids[: length - len(prompt)]
+    return RadixKey(tokens, req.extra_key, cache_salt=req.cache_salt)
 
 
 class Key(NamedTuple):

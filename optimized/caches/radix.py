@@ -12,11 +12,10 @@ from kvconform.contract.caches import (
     InsertResult,
     MatchPrefixParams,
     MatchResult,
-    RadixKey,
 )
 from kvconform.contract.requests import Req
 from kvconform.optimized.allocators.base import Allocator
-from kvconform.optimized.caches.keys import Key
+from kvconform.optimized.caches.keys import Key, request_key
 from kvconform.optimized.caches.node import Node
 from kvconform.optimized.caches.tree import Tree
 from kvconform.optimized.checks import check, check_none, check_unique, check_vectors
@@ -167,9 +166,7 @@ class RadixCache(Tree):
         return inserted
 
     def _insert_row(self, req: Req, length: int, chunked: bool, state: Tensor | None) -> InsertResult:
-        kv, prompt = req.kv, req.origin_input_ids
-        tokens = prompt[:length] if length <= len(prompt) else prompt + req.output_ids[: length - len(prompt)]
-        key = RadixKey(tokens, req.extra_key, cache_salt=req.cache_salt)
+        kv, key = req.kv, request_key(req, length)
         return self.insert(
             InsertParams(
                 key, self._row(kv), state, kv.cache_protected_len, kv.swa_evicted_seqlen, chunked, req.priority

@@ -21,6 +21,7 @@ from kvconform.optimized.pools.req_to_token import ReqToTokenPool
 class HybridReqToTokenPool(ReqToTokenPool):
     def __init__(self, config: HybridReqToTokenConfig, kernels: Kernels, device: torch.device) -> None:
         self.enable_mamba_extra_buffer = config.enable_mamba_extra_buffer
+        self.enable_mamba_extra_buffer_lazy = config.enable_mamba_extra_buffer_lazy
         self._lazy = config.enable_mamba_extra_buffer_lazy
         self._places = 1 + config.enable_overlap_schedule
         self._layers = {layer_id: layer for layer, layer_id in enumerate(config.mamba_layer_ids)}

@@ -21,6 +21,7 @@ class HybridReqToTokenPool(ReqToTokenPool):
     def __init__(self, config: HybridReqToTokenConfig) -> None:
         self._config = config
         self.enable_mamba_extra_buffer = config.enable_mamba_extra_buffer
+        self.enable_mamba_extra_buffer_lazy = config.enable_mamba_extra_buffer_lazy
         self._num_places = 2 if config.enable_overlap_schedule else 1
         self._first_tracks = 1 if config.enable_mamba_extra_buffer_lazy else self._num_places
         self._counter: TransferCounter | None = None

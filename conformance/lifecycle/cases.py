@@ -1,0 +1,12 @@
+"""This family's part of the catalog."""
+
+from collections.abc import Iterator
+
+from kvconform.conformance.lifecycle.components import LIFECYCLE
+from kvconform.engine.scenario import Case
+
+COMPONENTS = [LIFECYCLE]
+
+
+def cases() -> Iterator[Case]:
+    yield from ()

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.mark.component("lifecycle")
+def test_lifecycle(conforms, backend, case):
+    conforms(backend, case)

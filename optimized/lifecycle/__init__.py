@@ -1,0 +1,85 @@
+"""The lifecycle's functions. A batch costs a fixed number of launches, and one more for each new prefix."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvconform.contract.lifecycle import LifecycleConfig
+from kvconform.contract.requests import Req
+from kvconform.optimized.caches.rows import free_kv_row_segments, free_swa_out_of_window_slots
+from kvconform.optimized.lifecycle.allocation import (
+    MAMBA_STATE_PER_REQ_NO_CACHE,
+    MAMBA_STATE_PER_REQ_PREFIX_CACHE,
+    MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY,
+    admit,
+    alloc_for_decode,
+    alloc_for_extend,
+    alloc_for_spec_decode,
+    available_and_evictable_str,
+    check_decode_mem,
+    evict_from_tree_cache,
+)
+from kvconform.optimized.lifecycle.release import (
+    kv_to_page_indices,
+    kv_to_page_num,
+    maybe_cache_unfinished_req,
+    page_align_floor,
+    release_kv_cache,
+)
+from kvconform.optimized.lifecycle.retraction import retraction_backup, retraction_discard, retraction_restore
+
+__all__ = [
+    "MAMBA_STATE_PER_REQ_NO_CACHE",
+    "MAMBA_STATE_PER_REQ_PREFIX_CACHE",
+    "MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY",
+    "Lifecycle",
+    "admit",
+    "alloc_for_decode",
+    "alloc_for_extend",
+    "alloc_for_spec_decode",
+    "available_and_evictable_str",
+    "check_decode_mem",
+    "evict_from_tree_cache",
+    "free_kv_row_segments",
+    "free_swa_out_of_window_slots",
+    "kv_to_page_indices",
+    "kv_to_page_num",
+    "maybe_cache_unfinished_req",
+    "page_align_floor",
+    "release_kv_cache",
+    "retraction_backup",
+    "retraction_discard",
+    "retraction_restore",
+]
+
+
+class Lifecycle:
+    def __init__(self, config: LifecycleConfig, create: Callable[..., Any], kvcache: Any = None, **_: Any) -> None:
+        """It launches nothing itself, so it leaves the kernels and the device to its parts."""
+        pool = kvcache if kvcache is not None or config.unified else create(config.pool())
+        self.tree_cache = create(
+            config.prefix_cache(),
+            token_to_kv_pool_allocator=create(config.allocator(), kvcache=pool),
+            req_to_token_pool=create(config.table()),
+        )
+
+    new_request = Req
+    admit = staticmethod(admit)
+    alloc_for_extend = staticmethod(alloc_for_extend)
+    alloc_for_decode = staticmethod(alloc_for_decode)
+    alloc_for_spec_decode = staticmethod(alloc_for_spec_decode)
+    check_decode_mem = staticmethod(check_decode_mem)
+    evict_from_tree_cache = staticmethod(evict_from_tree_cache)
+    available_and_evictable_str = staticmethod(available_and_evictable_str)
+    kv_to_page_indices = staticmethod(kv_to_page_indices)
+    kv_to_page_num = staticmethod(kv_to_page_num)
+    maybe_cache_unfinished_req = staticmethod(maybe_cache_unfinished_req)
+    release_kv_cache = staticmethod(release_kv_cache)
+    page_align_floor = staticmethod(page_align_floor)
+    free_kv_row_segments = staticmethod(free_kv_row_segments)
+    free_swa_out_of_window_slots = staticmethod(free_swa_out_of_window_slots)
+    retraction_backup = staticmethod(retraction_backup)
+    retraction_restore = staticmethod(retraction_restore)
+    retraction_discard = staticmethod(retraction_discard)
+
+
+CLASSES = {"lifecycle": Lifecycle}

@@ -1,0 +1,188 @@
+"""How a request comes by its prefix, its row and its slots."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kvconform.contract import IllegalCallError
+from kvconform.contract.caches import EvictParams, MatchPrefixParams, RadixKey
+from kvconform.contract.requests import OutOfSlotsError, Req, ReqKv
+from kvconform.reference.caches.rows import row_of
+from kvconform.reference.indices import as_tensor, require, require_same_length, require_within
+
+MAMBA_STATE_PER_REQ_PREFIX_CACHE = 3
+"""The states to make room for: the running one and two tracking slots."""
+MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY = 2
+MAMBA_STATE_PER_REQ_NO_CACHE = 1
+
+
+def available_and_evictable_str(tree_cache: Any) -> str:
+    return str(tree_cache.available_and_evictable_str())
+
+
+def evict_from_tree_cache(tree_cache: Any, num_tokens: int) -> None:
+    if tree_cache is None or tree_cache.is_chunk_cache():
+        return
+    allocator = tree_cache.token_to_kv_pool_allocator
+    if tree_cache.supports_swa():
+        available = [allocator.full_available_size(), allocator.swa_available_size()]
+    else:
+        available = [allocator.available_size()]
+    shortfalls = [max(num_tokens - size, 0) for size in available]
+    if any(shortfalls):
+        tree_cache.evict_for_alloc(EvictParams(*shortfalls))
+
+
+def admit(req: Req, tree_cache: Any) -> Tensor:
+    require(req.lock is None and req.kv.req_pool_idx is None, "the request is admitted already")
+    # The last token is always computed, since sampling needs its output.
+    key = RadixKey([*req.origin_input_ids, *req.output_ids][:-1], req.extra_key, cache_salt=req.cache_salt)
+    match = tree_cache.match_prefix(MatchPrefixParams(key, cow_mamba=tree_cache.supports_mamba(), req=req))
+    slots: Tensor = match.device_indices
+    req.last_node, req.lock = match.last_device_node, tree_cache.inc_lock_ref(match.last_device_node)
+    req.prefix_indices, req.fill_len, req.extend_refused = slots.clone(), 0, False
+    req.kv.cache_protected_len = len(slots)
+    req.kv.kv_committed_len = req.kv.kv_allocated_len = req.kv.swa_evicted_seqlen = 0
+    return slots
+
+
+def alloc_for_extend(reqs: Sequence[Req], seq_lens: Sequence[int], tree_cache: Any) -> Tensor:
+    table = tree_cache.req_to_token_pool
+    _require_batch(reqs, seq_lens, table)
+    prefixes = [_prefix_of(req, seq_len) for req, seq_len in zip(reqs, seq_lens, strict=True)]
+    before = [ReqKv(**vars(req.kv)) for req in reqs]
+    try:
+        _alloc_rows_and_states(reqs, tree_cache)
+        slots = _alloc_slots(prefixes, seq_lens, tree_cache)
+    except OutOfSlotsError:
+        for req, kv in zip(reqs, before, strict=True):
+            _give_back(req, kv, table)
+            req.extend_refused = True
+        raise
+    for req, prefix in zip(reqs, prefixes, strict=True):
+        if req.kv.kv_allocated_len == 0:  # A row that is in use holds its prefix already.
+            _append(req, prefix, table)
+    _deal_out(reqs, seq_lens, slots, table)
+    for req, seq_len in zip(reqs, seq_lens, strict=True):
+        req.kv.kv_committed_len = req.fill_len = seq_len
+        req.extend_refused = False
+    return slots
+
+
+def alloc_for_decode(reqs: Sequence[Req], tree_cache: Any) -> Tensor:
+    allocator, table = tree_cache.token_to_kv_pool_allocator, tree_cache.req_to_token_pool
+    seq_lens = [req.kv.kv_committed_len + 1 for req in reqs]
+    _require_batch(reqs, seq_lens, table)
+    last_loc = as_tensor(_last_slot(row_of(req.kv, table)) for req in reqs)
+    require(all(req.kv.kv_committed_len == req.kv.kv_allocated_len for req in reqs), "a request has spare slots")
+
+    evict_from_tree_cache(tree_cache, allocator.page_size * len(reqs))
+    if allocator.page_size == 1:
+        slots = _granted(allocator.alloc(len(reqs)), tree_cache)
+    else:
+        slots = _granted(allocator.alloc_decode(as_tensor(seq_lens), as_tensor(seq_lens), last_loc), tree_cache)
+    _deal_out(reqs, seq_lens, slots, table)
+    for req in reqs:
+        req.kv.kv_committed_len += 1
+    return slots
+
+
+def alloc_for_spec_decode(reqs: Sequence[Req], reserve_lens: Sequence[int], tree_cache: Any) -> Tensor:
+    table = tree_cache.req_to_token_pool
+    _require_batch(reqs, reserve_lens, table)
+    rows = [row_of(req.kv, table) for req in reqs]
+    seq_lens = [max(len(row), length) for row, length in zip(rows, reserve_lens, strict=True)]
+    if seq_lens == [len(row) for row in rows]:
+        return as_tensor([])
+    slots = _alloc_slots(rows, seq_lens, tree_cache)
+    _deal_out(reqs, seq_lens, slots, table)
+    return slots
+
+
+def check_decode_mem(reqs: Sequence[Req], tree_cache: Any) -> bool:
+    allocator = tree_cache.token_to_kv_pool_allocator
+    needed = sum(allocator.page_size for req in reqs if req.kv.kv_committed_len % allocator.page_size == 0)
+    evict_from_tree_cache(tree_cache, needed)
+    return bool(allocator.available_size() >= needed)
+
+
+def _require_batch(reqs: Sequence[Req], lengths: Sequence[int], table: Any) -> None:
+    require(len(reqs) > 0, "a batch needs at least one request")
+    require(len({id(req) for req in reqs}) == len(reqs), "a request is named twice")
+    require_same_length(reqs=[id(req) for req in reqs], lengths=list(lengths))
+    require_within(lengths, 0, table.max_context_len, "length")
+
+
+def _prefix_of(req: Req, seq_len: int) -> Tensor:
+    if req.prefix_indices is None:
+        raise IllegalCallError("the request is not admitted")
+    prefix_len = len(req.prefix_indices)
+    require(
+        req.kv.req_pool_idx is None or prefix_len == req.kv.kv_allocated_len,
+        "the row reaches past the prefix: call maybe_cache_unfinished_req between extends",
+    )
+    require_within([seq_len], prefix_len, len(req.origin_input_ids) + len(req.output_ids), "length")
+    return req.prefix_indices
+
+
+def _alloc_rows_and_states(reqs: Sequence[Req], tree_cache: Any) -> None:
+    table = tree_cache.req_to_token_pool
+    if hasattr(table, "mamba_allocator"):
+        if not tree_cache.supports_mamba():
+            per_request = MAMBA_STATE_PER_REQ_NO_CACHE
+        elif table.enable_mamba_extra_buffer_lazy:
+            per_request = MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY
+        else:
+            per_request = MAMBA_STATE_PER_REQ_PREFIX_CACHE
+        shortfall = per_request * len(reqs) - table.mamba_allocator.available_size()
+        if shortfall > 0:
+            tree_cache.evict_for_alloc(EvictParams(mamba_num=shortfall))
+    if table.alloc(reqs) is None:
+        raise OutOfSlotsError(f"too few request rows or states for a batch of {len(reqs)}")
+
+
+def _give_back(req: Req, before: ReqKv, table: Any) -> None:
+    """Frees what the request has gained: its state slot, its tracking slots, its row."""
+    kv = req.kv
+    if before.mamba_pool_idx is None and kv.mamba_pool_idx is not None:
+        table.free_mamba_cache(req)
+    if before.mamba_ping_pong_track_buffer is None and kv.mamba_ping_pong_track_buffer is not None:
+        table.mamba_allocator.free(kv.mamba_ping_pong_track_buffer[kv.mamba_ping_pong_track_buffer != -1])
+    if before.req_pool_idx is None and kv.req_pool_idx is not None:
+        table.free(req)
+    vars(kv).update(vars(before))
+
+
+def _alloc_slots(rows: list[Tensor], seq_lens: Sequence[int], tree_cache: Any) -> Tensor:
+    allocator, prefix_lens = tree_cache.token_to_kv_pool_allocator, [len(row) for row in rows]
+    num_tokens = sum(seq_lens) - sum(prefix_lens)
+    if allocator.page_size == 1:
+        evict_from_tree_cache(tree_cache, num_tokens)
+        return _granted(allocator.alloc(num_tokens), tree_cache)
+    evict_from_tree_cache(tree_cache, num_tokens + allocator.page_size * len(rows))
+    lengths = as_tensor(prefix_lens), as_tensor(prefix_lens), as_tensor(seq_lens), as_tensor(seq_lens)
+    return _granted(allocator.alloc_extend(*lengths, as_tensor(map(_last_slot, rows)), num_tokens), tree_cache)
+
+
+def _last_slot(row: Tensor) -> int:
+    return int(row[-1]) if len(row) else -1
+
+
+def _granted(slots: Tensor | None, tree_cache: Any) -> Tensor:
+    if slots is None:
+        raise OutOfSlotsError(f"too few slots ({available_and_evictable_str(tree_cache)})")
+    return slots
+
+
+def _deal_out(reqs: Sequence[Req], seq_lens: Sequence[int], slots: Tensor, table: Any) -> None:
+    for req, seq_len in zip(reqs, seq_lens, strict=True):
+        count = seq_len - req.kv.kv_allocated_len
+        _append(req, slots[:count], table)
+        slots = slots[count:]
+
+
+def _append(req: Req, slots: Tensor, table: Any) -> None:
+    start = req.kv.kv_allocated_len
+    table.write((req.kv.req_pool_idx, slice(start, start + len(slots))), slots)
+    req.kv.kv_allocated_len += len(slots)

@@ -1,0 +1,68 @@
+"""How a request shares its row and gives it up."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvconform.contract.requests import Req
+from kvconform.reference.caches.rows import row_of
+from kvconform.reference.indices import as_list, require
+
+
+def kv_to_page_indices(kv_indices: Tensor, page_size: int) -> NDArray[np.integer[Any]]:
+    pages = [slot // page_size for slot in as_list(kv_indices)[::page_size]]
+    return np.array(pages, dtype=kv_indices.numpy().dtype)
+
+
+def kv_to_page_num(num_kv_indices: int, page_size: int) -> int:
+    return len(range(0, num_kv_indices, page_size))
+
+
+def maybe_cache_unfinished_req(req: Req, tree_cache: Any, *, chunked: bool = False) -> None:
+    row = row_of(req.kv, tree_cache.req_to_token_pool)
+    if req.skip_radix_cache_insert:  # The next chunk must still start where this one ended.
+        req.prefix_indices = row[: req.fill_len]
+    else:
+        tree_cache.cache_unfinished_req(req, chunked=chunked)
+
+
+def release_kv_cache(req: Req, tree_cache: Any, is_insert: bool = True) -> None:
+    if req.kv.req_pool_idx is None:
+        _release_before_any_kv(req, tree_cache)
+    else:
+        _release_row(req, tree_cache, is_insert and not req.skip_radix_cache_insert)
+    req.prefix_indices, req.extend_refused = None, False
+
+
+def _release_before_any_kv(req: Req, tree_cache: Any) -> None:
+    require(tree_cache.supports_mamba() or req.extend_refused, "the request holds no row")
+    if req.lock is not None:
+        tree_cache.dec_lock_ref(req.last_node, req.lock.to_dec_params())
+        req.lock = None
+    if req.kv.mamba_pool_idx is not None:
+        tree_cache.req_to_token_pool.mamba_allocator.free(req.kv.mamba_pool_idx.reshape(1))
+        req.kv.mamba_pool_idx = None
+
+
+def _release_row(req: Req, tree_cache: Any, is_insert: bool) -> None:
+    kv, config, table = req.kv, tree_cache.config, tree_cache.req_to_token_pool
+    require(
+        kv.kv_allocated_len == kv.kv_committed_len or config.speculative or config.strip_thinking_cache,
+        f"{kv.kv_allocated_len} slots are allocated and {kv.kv_committed_len} committed, with no speculation",
+    )
+    length = kv.kv_committed_len
+    if config.strip_thinking_cache and req.reasoning_tokens > 0:
+        length = min(length, len(req.origin_input_ids))
+    tree_cache.cache_finished_req(req, is_insert=is_insert, kv_len_to_handle=length)
+    if kv.req_pool_idx is None:  # The cache has taken over the row.
+        return
+
+    # The page that holds position `length - 1` is dealt with. A resumed request's match may reach further still.
+    spare_from = max(kv_to_page_num(length, config.page_size) * config.page_size, kv.cache_protected_len)
+    tree_cache.free_kv_row(kv, [(spare_from, kv.kv_allocated_len)])
+    if kv.mamba_pool_idx is not None:
+        table.free_mamba_cache(req)
+    table.free(req)
+    kv.kv_allocated_len = kv.swa_evicted_seqlen = 0
