@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from kvconform.adapters.sglang.backend import sglang_backend
 from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.optimized.backend import torch_backend, triton_backend
 from kvconform.optimized.npu.backend import npu_backend, open_npu
@@ -17,16 +18,18 @@ _BUILT_IN: dict[str, Callable[[torch.device], Backend]] = {
     "torch": torch_backend,
     "triton": triton_backend,
     **_ASCEND,
+    "sglang": sglang_backend,
 }
 NAMES = tuple(_BUILT_IN)
-OPTIMIZED = tuple(name for name in NAMES if name != "reference")
+OPTIMIZED = tuple(name for name in NAMES if name not in ("reference", "sglang"))
 
 
 def load_backend(name: str, device: str | None = None) -> Backend:
     """Gives a built-in backend, or the one at `module:attribute`. Raises BackendUnavailableError if it cannot.
 
     The attribute is a Backend, or a function from a `torch.device` to one. Without `device`, that is a GPU (for
-    the Ascend backends, an NPU) if there is one and the CPU if not. The reference is always on the CPU.
+    the Ascend backends, an NPU; for SGLang, any accelerator) if there is one and the CPU if not.
+    The reference is always on the CPU.
     """
     if name not in _BUILT_IN and ":" not in name:
         raise BackendUnavailableError(f"unknown backend; use {', '.join(NAMES)} or module:attribute")
@@ -51,6 +54,8 @@ def _is_on(device: torch.device, wanted: torch.device) -> bool:
 
 
 def _default_device(backend_name: str) -> torch.device:
+    if backend_name == "sglang" and torch.accelerator.is_available():
+        return _open_device(str(torch.accelerator.current_accelerator()))
     if backend_name not in _ASCEND:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

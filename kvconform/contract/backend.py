@@ -17,8 +17,8 @@ class Backend:
     """For each component that it supports, a function from a config to a new instance."""
     device: torch.device
     mode: Literal["hardware", "interpreted", "emulated"]
-    index_dtype: torch.dtype = torch.int64
-    """The width of the slots that its allocators return."""
+    index_dtype: torch.dtype | None = torch.int64
+    """The width of the slots that its allocators return. None admits both int32 and int64."""
     dtypes: Collection[str] = DTYPE_NAMES
     page_sizes: Collection[int] | None = None
     """None stands for every power of two."""
@@ -39,6 +39,10 @@ class Backend:
     implementations: Mapping[str, str] = field(default_factory=dict)
     """For the summary and the report: the class behind a component, where that is not plain from the name."""
     warnings: Collection[str] = ()
+    adopt: Callable[["Backend", str, Any], "Backend"] | None = None
+    """What `with_class` does instead, if this backend's classes do not take a config."""
+    forkable: bool = False
+    """Once it is loaded, a fork of the process can run it. A crash then does not cost another load."""
 
     def __post_init__(self) -> None:
         if self.profile not in PROFILES:
@@ -54,6 +58,8 @@ class Backend:
 
     def with_class(self, component: str, cls: Callable[..., Any]) -> "Backend":
         """This backend with one component replaced. `cls` is called like any factory, with the config."""
+        if self.adopt is not None:
+            return self.adopt(self, component, cls)
         described = {**self.implementations, component: f"{cls.__module__}.{cls.__qualname__}"}
         return replace(self, factories={**self.factories, component: cls}, implementations=described)
 

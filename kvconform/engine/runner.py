@@ -182,7 +182,7 @@ class _Session:
             self._candidate = self._candidate or _Side(self._scenario, backend)
             before = self._candidate.state
             return self._candidate.perform(call), before, self._candidate.state
-        except BrokenRuleError:
+        except (BrokenRuleError, UnsupportedError):
             raise
         except Exception as error:
             raise _raised(error) from error
@@ -237,7 +237,7 @@ def _check_refusal(result: Value, before: State, after: State) -> None:
 def _raised(error: Exception) -> BrokenRuleError:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = " ".join(str(error).split())[:300]
-    if Path(frame.filename).parent.parent.name == "conformance":  # The call never got into the candidate's code.
+    if Path(frame.filename).parent.parent.name in ("conformance", "adapters"):  # It never reached the candidate.
         if isinstance(error, TypeError) and _WRONG_ARGUMENTS.match(message):
             return BrokenRuleError(
                 rules.SIGNATURE, Difference(message.partition("(")[0], "SGLang's signature", message)

@@ -155,13 +155,14 @@ class Data(Array):
         return replace(self, tensor=due_tensor).differs_from(self.tensor, torch.int64)
 
 
-def difference(due: Value, seen: Value, index_dtype: torch.dtype = torch.int64) -> Difference | None:
+def difference(due: Value, seen: Value, index_dtype: torch.dtype | None = torch.int64) -> Difference | None:
     """`due` is a value, or what a trace recorded of one."""
     if type(due) is type(seen) is list and due == seen and repr(due) == repr(seen):  # Unlike ==, repr tells 1 from 1.0.
         return None
     if isinstance(seen, Array) and isinstance(seen.tensor, Tensor) and due is not None:
         if isinstance(due, Array):
-            return due.differs_from(seen.tensor, index_dtype)
+            either = torch.int32 if seen.tensor.dtype == torch.int32 else torch.int64
+            return due.differs_from(seen.tensor, index_dtype or either)
         return seen.differs_from_record(due)
     if isinstance(due, dict) and isinstance(seen, dict) and due.keys() == seen.keys():
         parts = [(key, due[key], seen[key]) for key in due]

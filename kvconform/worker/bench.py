@@ -25,6 +25,7 @@ from kvconform.engine.scenario import Call, Scenario
 from kvconform.engine.values import is_exact
 from kvconform.reference.backend import REFERENCE
 from kvconform.worker.choice import Choice
+from kvconform.worker.standby import stand_by
 
 _PACKAGES = ("torch", "numpy", "triton", "triton-ascend", "torch_npu", "sglang")
 
@@ -56,6 +57,7 @@ class Outcome:
 class Bench:
     def __init__(self, choice: Choice, journal: Path) -> None:
         self._backend, self._journal = choice.load(), journal
+        self.forkable = self._backend.forkable
         if not self._device_works():
             raise BackendUnavailableError(f"device {self._backend.device} does not answer")
 
@@ -118,6 +120,10 @@ def serve(connection: Connection, choice: Choice, journal: Path, log: Path) -> N
         connection.send(error)
         return
     connection.send(bench.facts())
+    if bench.forkable:
+        faulthandler.disable()
+        stand_by(connection)
+        faulthandler.enable(output, all_threads=False)
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             request = connection.recv_bytes()

@@ -12,6 +12,7 @@ from typing import Any
 
 from kvconform.contract import rules
 from kvconform.engine.errors import BrokenRuleError, Difference
+from kvconform.worker.standby import Ended
 
 # A fork server imports torch once, so a new worker starts in well under a second. It never opens a device.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -45,12 +46,16 @@ class Process:
                 raise BrokenRuleError(rules.IN_TIME, Difference(where, f"an end within {seconds:g} s", "a hang"))
             reply = self._connection.recv()
         except (EOFError, OSError):
-            where, how = self._post_mortem()
-            raise BrokenRuleError(rules.NO_CRASH, Difference(where, "a live process", f"a crash: {how}")) from None
+            raise _crash(*self._post_mortem()) from None
+        if isinstance(reply, Ended):
+            raise _crash(*_last_words(reply.code, self._log.read()))
         sys.stderr.write(self._log.read())
         if isinstance(reply, Exception):
             raise reply
         return reply
+
+    def is_alive(self) -> bool:
+        return not self._connection.closed
 
     def close(self) -> None:
         self._connection.close()
@@ -62,7 +67,15 @@ class Process:
         self._process.join(_GRACE_SECONDS)
         code, output = self._process.exitcode or 0, self._log.read()
         self.close()
-        sys.stderr.write(re.split(r"^Fatal Python error", output, flags=re.MULTILINE)[0])
-        frame = _LAST_FRAME.search(output)
-        where = "{}:{}, in {}".format(*frame.groups()) if frame else "the worker process"
-        return where, f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+        return _last_words(code, output)
+
+
+def _last_words(code: int, output: str) -> tuple[str, str]:
+    sys.stderr.write(re.split(r"^Fatal Python error", output, flags=re.MULTILINE)[0])
+    frame = _LAST_FRAME.search(output)
+    where = "{}:{}, in {}".format(*frame.groups()) if frame else "the worker process"
+    return where, f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+
+
+def _crash(where: str, how: str) -> BrokenRuleError:
+    return BrokenRuleError(rules.NO_CRASH, Difference(where, "a live process", f"a crash: {how}"))

@@ -47,7 +47,8 @@ class Worker:
         try:
             outcome = self._ask(vars(scenario) | {"component": scenario.component.name})
         except BrokenRuleError as ended:
-            outcome = Outcome(0, 0, {}, set(), Failure(ended.rule, ended.difference, False), device_works=False)
+            alive = self._process is not None and self._process.is_alive()
+            outcome = Outcome(0, 0, {}, set(), Failure(ended.rule, ended.difference, False), device_works=alive)
         if not outcome.device_works:
             self._stop()
         if outcome.failure is None:
