@@ -10,7 +10,7 @@ import torch
 
 from kvconform import optimized
 from kvconform.contract import Backend, BackendUnavailableError
-from kvconform.optimized.kernels import Kernels, portable
+from kvconform.optimized.kernels import Kernels, cpu, portable
 from kvconform.optimized.kernels.compressor import CompressorKernels
 from kvconform.optimized.kernels.portable import compressor as portable_compressor
 
@@ -48,7 +48,7 @@ def assemble(
 
 
 def torch_backend(device: torch.device) -> Backend:
-    return assemble("torch", portable.KERNELS, device, "hardware")
+    return assemble("torch", cpu.KERNELS if device.type == "cpu" else portable.KERNELS, device, "hardware")
 
 
 def triton_backend(device: torch.device) -> Backend:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 
+_INDEX_DTYPES = (torch.int64, torch.int32)
+
 
 def check(condition: object, problem: str) -> None:
     if not condition:
@@ -27,9 +29,11 @@ def check_unique(values: Tensor, noun: str) -> None:
     check_none(counts > 1, distinct, f"{noun} {{}} is repeated")
 
 
-def check_vectors(*indices: Tensor) -> None:
-    """Reads no data, so it is always on: a kernel must not run past the shortest of its arguments."""
+def check_vectors(*indices: Tensor) -> int:
+    """Gives their length. It reads no data, so it is always on: a kernel must not run past its shortest argument."""
+    length = indices[0].numel()
     for vector in indices:
-        if vector.shape != (indices[0].numel(),) or vector.dtype not in (torch.int64, torch.int32):
-            found = ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in indices)
+        if vector.shape != (length,) or vector.dtype not in _INDEX_DTYPES:
+            found = ", ".join([f"{tensor.dtype} {list(tensor.shape)}" for tensor in indices])
             raise IllegalCallError(f"expected integer vectors of one length, got {found}")
+    return length

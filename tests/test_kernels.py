@@ -128,9 +128,9 @@ class ElementsMade(TorchDispatchMode):
 @pytest.mark.parametrize(("small", "large"), [*zip(configs(256), configs(1 << 20), strict=True)])
 def test_a_call_makes_no_more_in_a_larger_pool(small, large):
     counts = []
-    for allocator in (load_backend("torch", "cpu").create(config) for config in (small, large)):
+    for allocator in (torch_backend(torch.device("meta")).create(config) for config in (small, large)):
         with ElementsMade() as made:
-            serve(allocator, "cpu")
+            serve(allocator, "meta")
         counts.append(made.count)
     assert counts[0] == counts[1] > 0
 

@@ -43,14 +43,17 @@ class Allocator(ABC):
         self._check_free(slots)
 
     def free(self, free_index: Tensor) -> None:
-        check_vectors(free_index)
+        count = check_vectors(free_index)
         if self._debug:
             self._check_free(free_index)
-        if len(free_index):
+        if count:
             self._free(free_index)
 
     def free_segment(self, free_index: Tensor, *, start_pos: int) -> None:
-        self.free_segments([(free_index, start_pos)])
+        if self._debug or start_pos < 0:
+            self.free_segments([(free_index, start_pos)])
+        elif free_index.numel() and check_vectors(free_index):
+            self._free_segment(free_index, start_pos)
 
     def free_segments(self, segments: Iterable[Segment]) -> None:
         pieces = self._pieces(segments)
@@ -95,8 +98,7 @@ class Allocator(ABC):
         pieces = []
         covered = 0
         for slots, start_pos in segments:
-            check_vectors(slots)
-            end_pos = start_pos + len(slots)
+            end_pos = start_pos + check_vectors(slots)
             if start_pos >= covered:
                 pieces.append((slots, start_pos))
             elif end_pos > covered:

@@ -13,13 +13,19 @@ from kvconform.optimized.kernels import ExtendPlan, Kernels, Ring
 
 
 class Extend:
-    def __init__(self, prefix_lens: NDArray[np.int64], seq_lens: NDArray[np.int64], page_size: int) -> None:
+    def __init__(
+        self, prefix_lens: NDArray[np.int64], seq_lens: NDArray[np.int64], page_size: int, ratio: int = 1
+    ) -> None:
+        """`ratio` is that of `ExtendPlan`."""
+        shift = page_size.bit_length() - 1
         self.prefix_lens = prefix_lens
         self.new_tokens = seq_lens - prefix_lens
-        self._new_pages = -prefix_lens // page_size - -seq_lens // page_size
-        self.num_tokens = int(self.new_tokens.sum())
-        self.num_pages = int(self._new_pages.sum())
-        self._page_size = page_size
+        self._table = table = np.zeros((3, len(prefix_lens) + 1), dtype=np.int64)
+        table[0, :-1] = prefix_lens
+        self.new_tokens.cumsum(out=table[1, 1:])
+        ((-prefix_lens >> shift) - (-seq_lens >> shift)).cumsum(out=table[2, 1:])
+        self.num_tokens, self.num_pages = table.item(1, -1), table.item(2, -1)
+        self._page_size, self._ratio = page_size, ratio
         self._plan: ExtendPlan | None = None
 
     def estimate(self, rule: MergeRule | None) -> int:
@@ -30,10 +36,10 @@ class Extend:
 
     def launch(self, kernels: Kernels, ring: Ring, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
         if self._plan is None:  # Both pools of a pair use one upload.
-            counts = np.stack([self.new_tokens, self._new_pages])
-            table = np.vstack([self.prefix_lens, counts.cumsum(axis=1) - counts])
-            prefix_lens, token_starts, page_starts = upload(table, last_loc.device)
-            self._plan = ExtendPlan(prefix_lens, token_starts, page_starts, self.num_tokens)
+            prefix_lens, token_starts, page_starts = upload(self._table[:, :-1], last_loc.device).unbind()
+            self._plan = ExtendPlan(
+                prefix_lens, token_starts, page_starts, self.num_tokens, self.num_pages, self._ratio
+            )
         return kernels.extend(ring, self._plan, last_loc, mapping)
 
 
@@ -59,8 +65,7 @@ Batch = Extend | Decode
 
 
 def host_lengths(lengths: Tensor, lengths_cpu: Tensor, last_loc: Tensor, debug: bool) -> NDArray[np.int64]:
-    check_vectors(lengths, lengths_cpu, last_loc)
-    check(len(lengths), "the batch is empty")
+    check(check_vectors(lengths, lengths_cpu, last_loc), "the batch is empty")
     if debug:
         check(torch.equal(lengths.cpu(), lengths_cpu), "a host copy differs from the lengths on the device")
     return lengths_cpu.numpy().astype(np.int64, copy=False)

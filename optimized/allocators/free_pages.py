@@ -30,7 +30,6 @@ class FreePages:
         self._paged = paged
         self._kernels = kernels
         self._ring = torch.empty(self.capacity, dtype=torch.int64, device=device)
-        self._offsets = torch.arange(page_size, device=device)
         self.reset()
 
     def reset(self) -> None:
@@ -42,23 +41,18 @@ class FreePages:
 
     def lists(self) -> tuple[list[int], list[int]]:
         """The ready pages and the released ones. It waits for the device."""
-        pages = self._entries(self._head, len(self)).tolist()
+        pages = self._entries().tolist()
         return pages[: self._ready], pages[self._ready :]
 
     def merge(self) -> None:
         if self._released:
-            self._ring[: len(self)] = self._entries(self._head, len(self)).sort().values
+            self._ring[: len(self)] = self._entries().sort().values
             self._head, self._ready, self._released = 0, len(self), 0
 
     def take(self, num_pages: int) -> Tensor | None:
         """Every slot of the next pages."""
         start = self._claim(num_pages, num_pages)
-        if start is None:
-            return None
-        pages = self._entries(start, num_pages)
-        if self.page_size == 1:
-            return pages.clone()
-        return torch.add(self._offsets, pages[:, None], alpha=self.page_size).view(-1)
+        return None if start is None else self._kernels.take(Ring(self._ring, start, self.page_size), num_pages)
 
     def grow(self, batch: Batch, last_loc: Tensor, mapping: Tensor | None = None) -> Tensor | None:
         start = self._claim(batch.num_pages, batch.estimate(self._merge_rule))
@@ -70,11 +64,11 @@ class FreePages:
 
     def release(self, slots: Tensor) -> None:
         """Frees slots in any order. A paged pool waits for the device here, to learn how many pages they are."""
-        self.release_pages(torch.unique(slots // self.page_size) if self._paged else slots)
+        self.release_pages(self._kernels.distinct_pages(slots, self.page_size) if self._paged else slots)
 
     def release_pages(self, pages: Tensor) -> None:
-        if len(pages):
-            self._kernels.release(Ring(self._ring, self._open(len(pages)), 1), pages, 0, len(pages))
+        if count := pages.numel():
+            self._kernels.release(Ring(self._ring, self._open(count), 1), pages, 0, count)
 
     def release_segment(self, slots: Tensor, start_pos: int) -> None:
         """A piece of a row has a page every `page_size` slots, so the host can count them."""
@@ -91,7 +85,7 @@ class FreePages:
         """For `debug`. A page that a free group holds is no longer the caller's."""
         pages = slots // self.page_size
         check_range(pages, 1, self.capacity + 1, "page")
-        gone = torch.cat([self._entries(self._head, len(self)), *(held // self.page_size for held in held_slots)])
+        gone = torch.cat([self._entries(), *(held // self.page_size for held in held_slots)])
         check_none(torch.isin(pages, gone), slots, "slot {} is already free")
 
     def check_rows(self, batch: Batch, last_loc: Tensor, held_slots: Sequence[Tensor]) -> None:
@@ -101,7 +95,7 @@ class FreePages:
 
     def _span(self, slots: Tensor, start_pos: int) -> tuple[int, int]:
         offset = start_pos % self.page_size
-        return offset, (offset + len(slots) - 1) // self.page_size + 1
+        return offset, (offset + slots.numel() - 1) // self.page_size + 1
 
     def _claim(self, count: int, estimate: int) -> int | None:
         """Gives the ring position of `count` pages, which are then no longer free."""
@@ -116,8 +110,9 @@ class FreePages:
 
     def _open(self, count: int) -> int:
         """Gives the ring position at which `count` freed pages are to be written."""
-        check(len(self) + count <= self.capacity, "more pages are freed than are allocated")
-        start = (self._head + len(self)) % self.capacity
+        num_free = self._ready + self._released
+        check(num_free + count <= self.capacity, "more pages are freed than are allocated")
+        start = (self._head + num_free) % self.capacity
         if self._need_sort:
             self._released += count
             return start
@@ -126,8 +121,5 @@ class FreePages:
             start = self._head = (self._head - count) % self.capacity
         return start
 
-    def _entries(self, start: int, count: int) -> Tensor:
-        wrapped = start + count - self.capacity
-        if wrapped <= 0:
-            return self._ring[start : start + count]
-        return torch.cat([self._ring[start:], self._ring[:wrapped]])
+    def _entries(self) -> Tensor:
+        return self._kernels.take(Ring(self._ring, self._head, 1), len(self))

@@ -90,6 +90,10 @@ class PagedAllocator(_PlainAllocator, ExtendingAllocator):
     def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
         return self._pages.grow(batch, last_loc)
 
+    def grow_peers(self, batch: Batch, last_loc: Tensor, mapping: Tensor) -> Tensor | None:
+        """For rows whose last slots are another pool's. `mapping` leads from those to this pool's."""
+        return self._pages.grow(batch, last_loc, mapping)
+
     def free_pages_ascending(self, pages: Tensor) -> None:
         """A `free` outside any group, for an allocator that knows the distinct pages. It waits for nothing."""
         self._pages.release_pages(pages)

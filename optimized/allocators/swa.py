@@ -23,7 +23,7 @@ class SwaAllocator(ExtendingAllocator):
         self, config: SwaConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
     ) -> None:
         super().__init__(config, device, kvcache)
-        page_size = config.page_size
+        self._kernels, page_size = kernels, config.page_size
         self.size, self.size_swa = min(config.size, config.size_swa), config.size_swa
         self._full = FreePages(config, config.size, page_size, page_size > 1, kernels, device)
         self._window = FreePages(config, config.size_swa, page_size, page_size > 1, kernels, device)
@@ -166,12 +166,10 @@ class SwaAllocator(ExtendingAllocator):
         self._window.release(self._unmap(pages))
 
     def _pages_of(self, slots: Tensor) -> Tensor:
-        return slots.long() if self.page_size == 1 else torch.unique(slots.long() // self.page_size)
+        return slots.long() if self.page_size == 1 else self._kernels.distinct_pages(slots, self.page_size)
 
     def _unmap(self, pages: Tensor) -> Tensor:
-        peers = self._peers_by_page[pages]
-        self._peers_by_page.index_fill_(0, pages, 0)
-        return peers[peers > 0]
+        return self._kernels.unmap(self._peers_by_page, pages)
 
     def translate_loc_from_full_to_swa(self, kv_indices: Tensor) -> Tensor:
         if self._debug:

@@ -50,14 +50,15 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         self._num_keys = (self.size_full // self.page_size + 1) * page_size
         self._peers_by_page = mapping[: self._num_keys].view(-1, page_size)
         self._held: list[Tensor] = []
+        self._kernels = kernels
 
     @abstractmethod
     def _device_batch(self, batch: Batch) -> Batch:
         """The same rows, counted in device slots."""
 
     @abstractmethod
-    def _new_keys(self, slots: Tensor, batch: Batch, device_batch: Batch) -> Tensor:
-        """The keys of an extend's result."""
+    def _map(self, slots: Tensor, peers: Tensor, batch: Batch, device_batch: Batch) -> None:
+        """Maps the keys of an extend's result."""
 
     @abstractmethod
     def _keys_of(self, slots: Tensor) -> Tensor: ...
@@ -100,10 +101,10 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         if device_batch.num_pages * self.page_size > self._device_room():
             return None
         slots = logical.grow(batch, last_loc)
-        peers = self.hisparse_attn_allocator.grow(device_batch, self.get_last_loc_hisparse_device(last_loc))
+        peers = self.hisparse_attn_allocator.grow_peers(device_batch, last_loc, self._mapping)
         assert slots is not None
         assert peers is not None
-        self._mapping.scatter_(0, self._new_keys(slots, batch, device_batch), peers)
+        self._map(slots, peers, batch, device_batch)
         return slots
 
     def alloc_device_buffer(self, allocated_indices: Tensor, need_size: int) -> Tensor:
@@ -146,8 +147,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
     def _release_keys(self, keys: Tensor) -> None:
         if self._debug:
             self._check_keys(keys)
-        self.free_hisparse_indices(self._mapping[keys])
-        self._mapping.index_fill_(0, keys.long(), 0)
+        self.hisparse_attn_allocator.free(self._kernels.unmap(self._mapping, keys))
 
     def free_segments(self, segments: Iterable[Segment]) -> None:
         """A piece unmaps whole pages, so the slots that are cut from the next piece count as named."""
@@ -170,12 +170,10 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
             self._release_pages(slots)
 
     def _release_pages(self, slots: Tensor) -> None:
-        pages = self._pages_of(slots)
-        self.free_hisparse_indices(self._peers_by_page[pages].view(-1))
-        self._peers_by_page.index_fill_(0, pages, 0)
+        self.hisparse_attn_allocator.free(self._kernels.unmap(self._peers_by_page, self._pages_of(slots)))
 
     def _pages_of(self, slots: Tensor) -> Tensor:
-        return slots.long() if self.page_size == 1 else torch.unique(slots.long() // self.page_size)
+        return slots.long() if self.page_size == 1 else self._kernels.distinct_pages(slots, self.page_size)
 
     def get_last_loc_compressed(self, last_locs: Tensor) -> Tensor:
         if self._debug:

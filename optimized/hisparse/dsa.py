@@ -41,8 +41,8 @@ class HiSparseAllocator(TwoPoolAllocator[PagedAllocator]):
     def _device_batch(self, batch: Batch) -> Batch:
         return batch
 
-    def _new_keys(self, slots: Tensor, batch: Batch, device_batch: Batch) -> Tensor:
-        return slots
+    def _map(self, slots: Tensor, peers: Tensor, batch: Batch, device_batch: Batch) -> None:
+        self._mapping.scatter_(0, slots, peers)
 
     def _keys_of(self, slots: Tensor) -> Tensor:
         return slots

@@ -61,14 +61,15 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
         super().free_group_end()
 
     def _device_batch(self, batch: Batch) -> Batch:
-        return Extend(batch.prefix_lens >> 2, (batch.prefix_lens + batch.new_tokens) >> 2, self.hisparse_page_size)
+        return Extend(batch.prefix_lens >> 2, (batch.prefix_lens + batch.new_tokens) >> 2, self.hisparse_page_size, 4)
 
-    def _new_keys(self, slots: Tensor, batch: Batch, device_batch: Batch) -> Tensor:
+    def _map(self, slots: Tensor, peers: Tensor, batch: Batch, device_batch: Batch) -> None:
         """A slot has a key if its position does, so the host can pick them out. A mask would wait for the device."""
         tokens, keys = batch.new_tokens, device_batch.new_tokens
         first_with_key = tokens.cumsum() - tokens + (3 - batch.prefix_lens) % 4
         places = np.repeat(first_with_key - 4 * (keys.cumsum() - keys), keys) + 4 * np.arange(device_batch.num_tokens)
-        return slots[upload(places, self.device)] >> 2
+        if len(places):
+            self._kernels.map_keys(self._mapping, slots, upload(places, self.device), peers, 4)
 
     def _keys_of(self, slots: Tensor) -> Tensor:
         return slots[slots & 3 == 3] >> 2

@@ -1,8 +1,8 @@
 """The device work of the optimized classes. A backend differs from another in these functions alone.
 
 Every tensor argument may have any strides, and an index tensor may be int32 or int64. Offsets are computed
-in 64 bits. Results are new tensors. No kernel waits for the device, checks bounds, or is called with nothing
-to do.
+in 64 bits. Results are new tensors. No kernel checks bounds. None waits for the device or is called with nothing
+to do, unless it says so.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,9 @@ class ExtendPlan(NamedTuple):
     page_starts: Tensor
     """The ring entry of its first new page."""
     num_tokens: int
+    num_pages: int
+    ratio: int = 1
+    """How many of `last_loc`'s slots share one key of a mapping. A power of two."""
 
 
 class Rows(NamedTuple):
@@ -44,8 +47,12 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernels:
+    take: Callable[[Ring, int], Tensor]
+    """`(ring, count)` to every slot of the first `count` entries, as int64. `count` may be 0."""
+
     extend: Callable[[Ring, ExtendPlan, Tensor, Tensor | None], Tensor]
-    """`(ring, plan, last_loc, mapping)` to int64 slots. With a mapping, rows end at `mapping[last_loc]`."""
+    """`(ring, plan, last_loc, mapping)` to int64 slots. With a mapping, rows end at the entry of their last whole
+    key: `mapping[(last_loc + 1) // plan.ratio - 1]`."""
 
     decode: Callable[[Ring, Tensor, Tensor, Tensor | None], Tensor]
     """`(ring, seq_lens, last_loc, mapping)` to one int64 slot per request."""
@@ -53,6 +60,17 @@ class Kernels:
     release: Callable[[Ring, Tensor, int, int], None]
     """`(ring, slots, offset, count)`: writes the `count` pages of a piece of a row to the ring, in row order.
     The piece starts `offset` slots into its first page."""
+
+    distinct_pages: Callable[[Tensor, int], Tensor]
+    """`(slots, page_size)` to their int64 pages, ascending. It waits for their number, which may be 0."""
+
+    map_keys: Callable[[Tensor, Tensor, Tensor, Tensor, int], None]
+    """`(mapping, slots, places, peers, ratio)`: sets `mapping[slots[places] // ratio]` to `peers`. All are
+    contiguous int64 vectors."""
+
+    unmap: Callable[[Tensor, Tensor], Tensor]
+    """`(mapping, keys)`: zeroes `mapping[keys]`, which may be entries or rows, and gives those that were above 0
+    as a vector. It waits for their number. There may be no key."""
 
     last_loc: Callable[[Tensor, Tensor, Tensor], Tensor]
     """`(table, rows, lengths)` to int64 `table[row, length - 1]`, or -1 where the length is 0."""

@@ -28,7 +28,7 @@ class MambaAllocator:
 
     def alloc(self, need_size: int) -> Tensor | None:
         check(need_size >= 0, "need_size is negative")
-        if need_size == 1 and len(self._reserve):
+        if need_size == 1 and self._reserve.numel():
             slot, self._reserve = self._reserve[:1], self._reserve[1:]
             return slot
         return self._slots.take(need_size)

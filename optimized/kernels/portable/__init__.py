@@ -4,9 +4,13 @@ from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.kernels.portable import pages, rows, table, transfer
 
 KERNELS = Kernels(
+    take=pages.take,
     extend=pages.extend,
     decode=pages.decode,
     release=pages.release,
+    distinct_pages=pages.distinct_pages,
+    map_keys=pages.map_keys,
+    unmap=pages.unmap,
     last_loc=table.last_loc,
     write_run=table.write_run,
     write_cells=table.write_cells,

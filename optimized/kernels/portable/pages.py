@@ -1,4 +1,4 @@
-"""Pages out of the ring and back into it."""
+"""Pages out of the ring and back into it, and the mappings between pools."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,20 @@ from torch import Tensor
 from kvconform.optimized.kernels import ExtendPlan, Ring
 
 
+def take(ring: Ring, count: int) -> Tensor:
+    pages = ring.pages[ring.start : ring.start + count]
+    if wrapped := count - pages.numel():
+        pages = torch.cat([pages, ring.pages[:wrapped]])
+    if ring.page_size == 1:
+        return pages.clone()
+    return torch.add(torch.arange(ring.page_size, device=pages.device), pages[:, None], alpha=ring.page_size).view(-1)
+
+
 def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
     """Numbers the new tokens along the request's fresh pages. Those of its partly filled page are negative."""
     page_size = ring.page_size
+    if mapping is not None and plan.ratio > 1:
+        last_loc = (last_loc.long() + 1) // plan.ratio - 1
     token = torch.arange(plan.num_tokens, device=last_loc.device)
     request = torch.searchsorted(plan.token_starts, token, right=True) - 1
     room = -plan.prefix_lens & (page_size - 1)
@@ -31,6 +42,21 @@ def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
     ring.pages[ring.start : ring.start + before_wrap] = pages[:before_wrap]
     if before_wrap < count:
         ring.pages[: count - before_wrap] = pages[before_wrap:]
+
+
+def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
+    pages: Tensor = torch.unique(slots.long() >> (page_size.bit_length() - 1))
+    return pages
+
+
+def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, ratio: int) -> None:
+    mapping.scatter_(0, slots[places] >> (ratio.bit_length() - 1), peers)
+
+
+def unmap(mapping: Tensor, keys: Tensor) -> Tensor:
+    peers = mapping[keys]
+    mapping.index_fill_(0, keys.long(), 0)
+    return peers[peers > 0]
 
 
 def _first_slots(ring: Ring, entry: Tensor) -> Tensor:

@@ -1,12 +1,16 @@
 """The kernels in Triton. They keep to what Triton 3.2 has."""
 
-from kvconform.optimized.kernels import Kernels
+from kvconform.optimized.kernels import Kernels, portable
 from kvconform.optimized.kernels.triton import pages, rows, table, transfer
 
 KERNELS = Kernels(
+    take=portable.KERNELS.take,
     extend=pages.extend,
     decode=pages.decode,
     release=pages.release,
+    distinct_pages=portable.KERNELS.distinct_pages,
+    map_keys=pages.map_keys,
+    unmap=portable.KERNELS.unmap,
     last_loc=table.last_loc,
     write_run=table.write_run,
     write_cells=table.write_cells,

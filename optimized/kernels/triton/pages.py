@@ -24,6 +24,7 @@ def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | Non
         *(slots, plan.num_tokens, ring.pages, ring.start, len(ring.pages)),
         *(plan.prefix_lens, plan.token_starts, plan.page_starts, len(last_loc)),
         *(last_loc, last_loc.stride(0), mapping),
+        RATIO=plan.ratio,
         PAGE=ring.page_size,
         BLOCK=BLOCK,
     )
@@ -44,6 +45,7 @@ def extend_kernel(
     last_loc: tl.tensor,
     last_loc_stride: tl.tensor,
     mapping: tl.tensor,
+    RATIO: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -65,7 +67,7 @@ def extend_kernel(
     new_page = position // PAGE - (prefix_len + PAGE - 1) // PAGE  # -1 in the partly filled page.
     entry = ring_start + tl.load(page_starts + request) + new_page
     page = tl.load(ring + entry % ring_len, mask=live & (new_page >= 0), other=0)
-    last = _last_slot(last_loc, last_loc_stride, mapping, request, live & (new_page < 0))
+    last = _last_slot(last_loc, last_loc_stride, mapping, request, live & (new_page < 0), RATIO)
     tl.store(slots + token, tl.where(new_page < 0, last + 1 + nth, page * PAGE + position % PAGE), mask=live)
 
 
@@ -109,18 +111,23 @@ def decode_kernel(
     opens = live & ((load_index(seq_lens, seq_lens_stride, request, live) - 1) % PAGE == 0)
     entry = ring_start + _sum(opened_before, 0) + _cumsum(opens.to(tl.int64), 0) - 1
     page = tl.load(ring + entry % ring_len, mask=opens, other=0)
-    last = _last_slot(last_loc, last_loc_stride, mapping, request, live & ~opens)
+    last = _last_slot(last_loc, last_loc_stride, mapping, request, live & ~opens, 1)
     tl.store(slots + request, tl.where(opens, page * PAGE, last + 1), mask=live)
 
 
 @Function
 def _last_slot(
-    last_loc: tl.tensor, stride: tl.tensor, mapping: tl.tensor, request: tl.tensor, continues: tl.tensor
+    last_loc: tl.tensor,
+    stride: tl.tensor,
+    mapping: tl.tensor,
+    request: tl.tensor,
+    continues: tl.tensor,
+    RATIO: tl.constexpr,
 ) -> tl.tensor:
     """Read only where a row goes on in its last page, so a `last_loc` of -1 never indexes the mapping."""
     last = load_index(last_loc, stride, request, continues)
     if mapping is not None:
-        last = tl.load(mapping + last, mask=continues, other=0)
+        last = tl.load(mapping + (last + 1) // RATIO - 1, mask=continues, other=0)
     return last
 
 
@@ -150,3 +157,25 @@ def release_kernel(
     live = nth < count
     slot = load_index(slots, slots_stride, tl.maximum(nth * PAGE - offset, 0), live)
     tl.store(ring + (ring_start + nth) % ring_len, slot // PAGE, mask=live)
+
+
+def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, ratio: int) -> None:
+    count = places.numel()
+    map_keys_kernel.launch((blocks(count, BLOCK),), mapping, slots, places, peers, count, RATIO=ratio, BLOCK=BLOCK)
+
+
+@kernel()
+def map_keys_kernel(
+    mapping: tl.tensor,
+    slots: tl.tensor,
+    places: tl.tensor,
+    peers: tl.tensor,
+    count: tl.tensor,
+    RATIO: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """An instance sets BLOCK entries."""
+    nth = block_range(0, BLOCK)
+    live = nth < count
+    slot = tl.load(slots + tl.load(places + nth, mask=live, other=0), mask=live, other=0)
+    tl.store(mapping + slot // RATIO, tl.load(peers + nth, mask=live), mask=live)

@@ -1,0 +1,26 @@
+"""The kernels for tensors on the CPU, in NumPy over the tensors' own memory.
+
+A small NumPy call costs a third of a PyTorch one, and NumPy indexes whole rows with `memcpy`. Here a read of a
+tensor waits for nothing, so these kernels may branch on values.
+"""
+
+from dataclasses import replace
+
+from kvconform.optimized.kernels import portable
+from kvconform.optimized.kernels.cpu import pages, rows, table
+
+KERNELS = replace(
+    portable.KERNELS,
+    take=pages.take,
+    extend=pages.extend,
+    decode=pages.decode,
+    release=pages.release,
+    distinct_pages=pages.distinct_pages,
+    map_keys=pages.map_keys,
+    unmap=pages.unmap,
+    last_loc=table.last_loc,
+    store=rows.store,
+    gather=rows.gather,
+    move=rows.move,
+    copy=rows.copy,
+)

@@ -1,0 +1,114 @@
+"""Pages out of the ring and back into it, and the mappings between pools."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, from_numpy
+
+from kvconform.optimized.kernels import ExtendPlan, Ring
+
+Numbers = NDArray[np.int64]
+
+_FEW = 128
+"""Up to this many slots, sorting them all is quicker than first dropping the repeats of each page."""
+
+
+def take(ring: Ring, count: int) -> Tensor:
+    pages = _entries(ring, count)
+    if ring.page_size == 1:
+        return from_numpy(pages.copy())
+    return from_numpy(((pages * ring.page_size)[:, None] + _offsets(ring.page_size)).ravel())
+
+
+def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
+    """The result is runs of consecutive slots: for each request the rest of its last page, then its new pages."""
+    page_size, token_starts, page_starts = ring.page_size, plan.token_starts.numpy(), plan.page_starts.numpy()
+    num_runs = len(page_starts) + plan.num_pages
+    heads = page_starts + np.arange(len(page_starts))  # Each request's first run, which may be empty.
+    is_page = np.ones(num_runs, dtype=bool)
+    is_page[heads] = False
+
+    firsts = np.empty(num_runs, dtype=np.int64)
+    firsts[heads] = _last_slots(last_loc, mapping, plan.ratio) + 1
+    firsts[is_page] = _entries(ring, plan.num_pages) * page_size
+
+    first_page_starts = token_starts + (-plan.prefix_lens.numpy() & (page_size - 1))
+    starts = (first_page_starts - (heads + 1) * page_size).repeat(_gaps(heads, num_runs))
+    starts += np.arange(0, num_runs * page_size, page_size)
+    starts[heads] = token_starts
+
+    slots = (firsts - starts).repeat(_gaps(starts, plan.num_tokens))
+    slots += np.arange(plan.num_tokens)
+    return from_numpy(slots)
+
+
+def decode(ring: Ring, seq_lens: Tensor, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
+    (opening,) = ((seq_lens.numpy() - 1) & (ring.page_size - 1) == 0).nonzero()
+    slots = _last_slots(last_loc, mapping, 1) + 1
+    slots[opening] = _entries(ring, len(opening)) * ring.page_size
+    return from_numpy(slots)
+
+
+def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
+    entries, start, page_size, pages = ring.pages.numpy(), ring.start, ring.page_size, slots.numpy()
+    if page_size > 1:
+        pages = np.concatenate([pages[:1], pages[page_size - offset :: page_size]]) if offset else pages[::page_size]
+        pages = pages >> (page_size.bit_length() - 1)
+    before_wrap = len(entries) - start
+    if count <= before_wrap:
+        entries[start : start + count] = pages
+    else:
+        entries[start:], entries[: count - before_wrap] = pages[:before_wrap], pages[before_wrap:]
+
+
+def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
+    pages = slots.numpy().astype(np.int64, copy=False) >> (page_size.bit_length() - 1)
+    if page_size > 1 and len(pages) > _FEW:
+        pages = _without_repeats(pages)
+    pages.sort()
+    return from_numpy(_without_repeats(pages))
+
+
+def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, ratio: int) -> None:
+    mapping.numpy()[slots.numpy()[places.numpy()] >> (ratio.bit_length() - 1)] = peers.numpy()
+
+
+def unmap(mapping: Tensor, keys: Tensor) -> Tensor:
+    entries, at = mapping.numpy(), keys.numpy()
+    peers = entries.take(at, axis=0).ravel()
+    entries[at] = 0
+    return from_numpy(peers[peers > 0])
+
+
+def _entries(ring: Ring, count: int) -> Numbers:
+    """It may be a view of the ring."""
+    entries, stop = ring.pages.numpy(), ring.start + count
+    if stop <= len(entries):
+        return entries[ring.start : stop]
+    return np.concatenate([entries[ring.start :], entries[: stop - len(entries)]])
+
+
+def _last_slots(last_loc: Tensor, mapping: Tensor | None, ratio: int) -> Numbers:
+    last: Numbers = last_loc.numpy().astype(np.int64, copy=False)
+    return last if mapping is None else mapping.numpy()[last if ratio == 1 else (last + 1) // ratio - 1]
+
+
+def _gaps(starts: Numbers, end: int) -> Numbers:
+    gaps = np.empty_like(starts)
+    np.subtract(starts[1:], starts[:-1], out=gaps[:-1])
+    gaps[-1] = end - starts[-1]
+    return gaps
+
+
+def _without_repeats(pages: Numbers) -> Numbers:
+    """Drops each page that equals the one before it."""
+    first = np.empty(len(pages), dtype=bool)
+    first[:1] = True
+    np.not_equal(pages[1:], pages[:-1], out=first[1:])
+    return pages[first]
+
+
+@cache
+def _offsets(page_size: int) -> Numbers:
+    return np.arange(page_size, dtype=np.int64)
