@@ -1,0 +1,1 @@
+"""The hierarchical cache: device, host and storage tiers, across ranks."""

@@ -1,0 +1,75 @@
+"""The tiered cache as the engine sees it."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvconform.conformance.caches.observations import check_pool_sizes, observe_sizes
+from kvconform.conformance.host_pools.components import HOST_MHA
+from kvconform.conformance.kv_pools.fields import FieldComponent, Fields
+from kvconform.conformance.tiers import rules
+from kvconform.conformance.tiers.invariants import TierInvariants
+from kvconform.conformance.tiers.rig import Rig
+from kvconform.contract import Backend
+from kvconform.contract.rules import Rule
+from kvconform.contract.tier_config import TieredConfig
+from kvconform.engine.component import Invariants, Operation, State
+from kvconform.engine.values import Value
+
+_RULES = {
+    "collectives": rules.RANKS,
+    "in_flight": rules.BACKGROUND,
+    "storage_scopes": rules.STORED,
+    "storage_checksum": rules.STORED,
+}
+
+
+class TieredComponent(FieldComponent):
+    shows_free_order = True
+
+    def __init__(self, operations: Sequence[type[Operation]], make_rig: Callable[..., Rig] = Rig) -> None:
+        super().__init__(TieredConfig, operations)
+        self._make_rig = make_rig
+
+    def check_size(self, config: Any) -> None:
+        check_pool_sizes(config)
+        HOST_MHA.check_size(config.host_pool())
+
+    def build(self, backend: Backend, config: Any) -> Rig:
+        return self._make_rig(backend, config)
+
+    def fields(self, subject: Rig, config: Any) -> Fields:
+        return {} if subject.threaded else subject.fields
+
+    def facts(self, subject: Rig, config: Any) -> State:
+        state: dict[str, Value] = observe_sizes(subject.cache, config)
+        state["host_available_size"] = subject.host_pool.available_size()
+        state["queues"] = subject.queue_lengths()
+        state["tree"] = _observe_tree(subject, config)
+        if config.storage:
+            state["prefetch_tokens_occupied"] = subject.prefetch_tokens_occupied
+        if subject.threaded:
+            return state
+        state["in_flight"] = {lane: len(jobs) for lane, jobs in subject.work.waiting.items()}
+        state["collectives"] = dict(sorted(subject.peer.collectives.items()))
+        if config.storage:
+            pages = sorted(subject.disk.pages.items())
+            state["storage_pages"] = len(pages)
+            state["storage_scopes"] = [list(scope) for scope in dict.fromkeys(scope for (scope, _), _ in pages)]
+            state["storage_checksum"] = zlib.crc32(b"".join(key.encode() + page for (_, key), page in pages))
+        return state
+
+    def invariants(self, config: Any) -> Invariants:
+        return TierInvariants(config)
+
+    def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
+        holds_kv = observation.startswith(("device_", "host_")) and observation != "host_available_size"
+        return rules.CONTENT if holds_kv else _RULES.get(observation, operation.rule)
+
+
+def _observe_tree(rig: Rig, config: TieredConfig) -> list[dict[str, Value]]:
+    """By first slot. Host-only nodes come last, by first host slot."""
+    names = ["start", "slots", "locks", "host_slots", "host_locks"]
+    names += ["stored"] if config.store_rule == "later_hit" else []
+    nodes = sorted(rig.describe_tiers(), key=lambda node: (not node.slots, (node.slots or node.host_slots or [])[:1]))
+    return [{name: getattr(node, name) for name in names} for node in nodes]

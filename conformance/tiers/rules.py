@@ -1,0 +1,53 @@
+"""The rules of the hierarchical cache, besides those of any cache."""
+
+from kvconform.contract.rules import Rule
+
+WRITE = Rule(
+    "tiers.write",
+    "A node that meets the hit threshold is copied to the host after its ancestors, and stays locked until that "
+    "write is handled. A host-only node takes an insert's slots.",
+)
+EVICT = Rule(
+    "tiers.evict",
+    "A victim with a host copy becomes host-only. Under write-back one without is copied first, or goes with its "
+    "subtree if the host is full.",
+)
+EVICT_HOST = Rule(
+    "tiers.evict-host",
+    "Host eviction takes write-back's settled second copies in list order, then host-only leaves by rank.",
+)
+LOAD = Rule(
+    "tiers.load-back",
+    "A load fills the host part of a match from one allocation, and holds both locks until it is handled. "
+    "A refusal holds nothing.",
+)
+EVENTS = Rule(
+    "tiers.events", "A poll handles, queue by queue, as many entries as every rank had finished when it began."
+)
+PREFETCH = Rule(
+    "tiers.prefetch",
+    "A prefetch starts only from an anchor on the host, at or above its threshold, and under the occupancy limit.",
+)
+STOP = Rule(
+    "tiers.prefetch-end",
+    "A prefetch stops as its policy says, adds only completed pages to the tree, and gives back all else.",
+)
+BACKGROUND = Rule(
+    "tiers.background", "Each copy, lookup and read is a job of its lane, and the tree learns of it only in a poll."
+)
+RESET = Rule("tiers.reset", "A reset waits for background work, and leaves no node, entry, prefetch or host slot.")
+STORED = Rule("tiers.stored-pages", "Pages are stored under their chained digests, in the scope of the cache.")
+CONTENT = Rule(
+    "tiers.content",
+    "Whichever tiers it has been through, a slot of the tree has its token's bytes once its layer's getter returns.",
+)
+HOST_OWNER = Rule(
+    "tiers.host-one-owner", "Each host page is free, in one node, or on its way. At rest, none is on its way."
+)
+HOST_LOCKED = Rule("tiers.host-locked-stays", "While a node is host-locked, it keeps its host slots.")
+AT_REST = Rule("tiers.no-lock-at-rest", "With no work pending, the only locks are the caller's.")
+RANKS = Rule(
+    "tiers.ranks-agree",
+    "Ranks take the minimum of all that could differ between them, in the same collectives, so their trees stay equal.",
+)
+SKIPPED = Rule("tiers.skipped-collective", "A collective that another rank skips raises RankError, and does not hang.")

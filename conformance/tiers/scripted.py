@@ -1,0 +1,93 @@
+"""Background work, another rank and a store that do what a scenario's steps say."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kvconform.contract.stores import Scope
+from kvconform.contract.tiers import LANES, Lane
+
+
+class HeldJob:
+    def __init__(self, lane: "deque[HeldJob]", work: Callable[[], Any]) -> None:
+        self._lane, self._work = lane, work
+        self._results: list[Any] = []
+
+    def run(self) -> None:
+        self._results.append(self._work())
+
+    def done(self) -> bool:
+        return bool(self._results)
+
+    def result(self) -> Any:
+        """Waiting for a held job lets it run, after the earlier ones of its lane."""
+        while not self._results:
+            self._lane.popleft().run()
+        return self._results[0]
+
+
+class HeldWork:
+    """A job runs when it is submitted, unless its lane is held. So a held copy reads and writes its bytes late."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Lane, deque[HeldJob]] = {lane: deque() for lane in LANES}
+        self._held: Sequence[Lane] = ()
+
+    def submit(self, lane: Lane, work: Callable[[], Any]) -> HeldJob:
+        self.waiting[lane].append(job := HeldJob(self.waiting[lane], work))
+        if lane not in self._held:
+            job.result()
+        return job
+
+    def hold(self, lanes: Sequence[Lane]) -> None:
+        self._held = lanes
+        for lane in LANES:
+            if lane not in lanes:
+                self.finish(lane, len(self.waiting[lane]))
+
+    def finish(self, lane: Lane, count: int) -> None:
+        for _ in range(min(count, len(self.waiting[lane]))):
+            self.waiting[lane].popleft().run()
+
+
+class Peer:
+    """The cache is rank 1 of 2. Rank 0 gives `values`, and sets no limit on a name that is not among them."""
+
+    rank, size = 1, 2
+
+    def __init__(self) -> None:
+        self.values: Mapping[str, int] = {}
+        self.collectives: Counter[str] = Counter()
+
+    def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
+        self.collectives[", ".join(values)] += 1
+        return {name: min(value, self.values.get(name, value)) for name, value in values.items()}
+
+
+class Disk:
+    """As much of a PageStore as a cache calls."""
+
+    def __init__(self) -> None:
+        self.pages: dict[tuple[Scope, str], bytes] = {}
+        self.room: int | None = None
+        """How many more pages it takes."""
+        self.failing = False
+
+    def batch_exists(self, scope: Scope, keys: Sequence[str]) -> int:
+        return len(self.batch_get(scope, keys))
+
+    def batch_get(self, scope: Scope, keys: Sequence[str]) -> list[bytes]:
+        self._check()
+        count = next((at for at, key in enumerate(keys) if (scope, key) not in self.pages), len(keys))
+        return [self.pages[scope, key] for key in keys[:count]]
+
+    def batch_set(self, scope: Scope, keys: Sequence[str], pages: Sequence[bytes]) -> int:
+        self._check()
+        taken = list(zip(keys, pages, strict=True))[: self.room]
+        self.pages.update({(scope, key): bytes(page) for key, page in taken})
+        self.room = self.room and self.room - len(taken)
+        return len(taken)
+
+    def _check(self) -> None:
+        if self.failing:
+            raise OSError("the scenario has switched the store off")

@@ -1,0 +1,6 @@
+"""The tiered cache. Its thread decides, agrees with the other ranks and changes the tree. Other threads move bytes."""
+
+from kvconform.optimized.tiers.cache import TieredCache
+from kvconform.optimized.tiers.stores import FileStore, MemoryStore
+
+CLASSES = {"cache.tiered": TieredCache, "storage.store": MemoryStore, "storage.files": FileStore}

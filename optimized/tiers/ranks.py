@@ -1,0 +1,36 @@
+"""Agreement between tensor-parallel ranks, in one all-reduce of a fixed size."""
+
+import zlib
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+
+from kvconform.contract.tiers import RankError
+
+_WIDTH = 9
+
+
+class Group:
+    """Without a torch.distributed group, it is a single rank."""
+
+    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+        self._group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
+        """A checksum of the names goes along with both signs, which gives its minimum and its maximum."""
+        if self.size == 1:
+            return dict(values)
+        topic = ", ".join(values)
+        checksum = zlib.crc32(topic.encode())
+        message = torch.tensor([checksum, -checksum, *values.values(), *[0] * _WIDTH][:_WIDTH], device="cpu")
+        try:
+            dist.all_reduce(message, dist.ReduceOp.MIN, self._group)
+        except RuntimeError as error:
+            cause = f"rank {self.rank} got no answer on {topic}: a rank skipped that collective, or has ended"
+            raise RankError(f"{cause} ({error})") from error
+        lowest, negated_highest, *agreed = message.tolist()
+        if lowest != -negated_highest:
+            raise RankError(f"rank {self.rank} is agreeing on {topic} and another is not: a rank skipped a collective")
+        return dict(zip(values, agreed, strict=False))

@@ -1,0 +1,53 @@
+"""What a tiered cache uses where it is given nothing else, and its view of a torch.distributed group."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from kvconform.contract.tiers import Job, Lane, RankError
+
+T = TypeVar("T")
+
+MAX_VALUES = 7
+
+
+class AtOnce:
+    """Background work that is done before `submit` returns."""
+
+    def submit(self, lane: Lane, work: Callable[[], T]) -> Job[T]:
+        job: Future[T] = Future()
+        job.set_result(work())
+        return job
+
+
+class OneRank:
+    rank, size = 0, 1
+
+    def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
+        return dict(values)
+
+
+class GroupRanks:
+    """All messages have one length and start with a hash of their names, so calls that do not match are noticed."""
+
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        self._group = group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+
+    def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
+        names = ", ".join(values)
+        subject = int.from_bytes(hashlib.sha256(names.encode()).digest()[:7], "big")
+        mine = torch.tensor([subject, *values.values(), *[0] * (MAX_VALUES - len(values))])
+        messages = [torch.empty_like(mine) for _ in range(self.size)]
+        try:
+            dist.all_gather(messages, mine, group=self._group)
+        except RuntimeError as error:
+            raise RankError(f"another rank skipped the collective on {names}, or has ended: {error}") from error
+        for rank, message in enumerate(messages):
+            if message[0] != subject:
+                raise RankError(f"a rank skipped a collective: rank {self.rank} is at {names}, and rank {rank} is not")
+        return {name: min(int(message[at]) for message in messages) for at, name in enumerate(values, start=1)}
