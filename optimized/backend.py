@@ -13,6 +13,7 @@ from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.optimized.kernels import Kernels, cpu, portable
 from kvconform.optimized.kernels.compressor import CompressorKernels
 from kvconform.optimized.kernels.portable import compressor as portable_compressor
+from kvconform.optimized.promises import NEVER_WAITS
 
 _CLASSES = {
     component: cls
@@ -43,6 +44,8 @@ def assemble(
         strided_indices=True,
         checks_calls=True,
         follows_options=True,
+        never_waits=NEVER_WAITS,
+        watched_kernels=True,
         launches=launches,
     )
 

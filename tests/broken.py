@@ -9,7 +9,7 @@ from kvconform.optimized.kernels import triton
 
 
 def _with(name, device, **kernels):
-    return assemble(name, replace(triton.KERNELS, **kernels), device, "interpreted")
+    return replace(assemble(name, replace(triton.KERNELS, **kernels), device, "interpreted"), never_waits={})
 
 
 def index_off(device):

@@ -30,6 +30,10 @@ class Backend:
     """Index tensors need not be contiguous. Data tensors never need to be."""
     checks_calls: bool = False
     """With `debug` on in its config, a component refuses illegal calls."""
+    never_waits: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For each component, the trace operations that never make the host wait for the device, with `debug` off."""
+    watched_kernels: bool = False
+    """Its Triton kernels keep the `kernel.*` rules. Those are checked where the kernels are interpreted."""
     profile: str = DEFAULT_PROFILE
     """Whose rules it follows where SGLang's releases differ."""
     follows_options: bool = False
@@ -61,7 +65,8 @@ class Backend:
         if self.adopt is not None:
             return self.adopt(self, component, cls)
         described = {**self.implementations, component: f"{cls.__module__}.{cls.__qualname__}"}
-        return replace(self, factories={**self.factories, component: cls}, implementations=described)
+        factories, never_waits = {**self.factories, component: cls}, {**self.never_waits, component: ()}
+        return replace(self, factories=factories, implementations=described, never_waits=never_waits)
 
     def unsupported(self, config: Config) -> str | None:
         """Says why this backend does not take `config`, or gives None if it does."""

@@ -16,6 +16,7 @@ from kvconform.contract.rules import Rule
 from kvconform.engine.component import Operation, State
 from kvconform.engine.context import Context
 from kvconform.engine.errors import EXPECTED, BadInputError, BrokenRuleError, Difference, UnsupportedError
+from kvconform.engine.probes import Probes
 from kvconform.engine.scenario import Call, Scenario
 from kvconform.engine.values import Value, difference, within
 
@@ -89,8 +90,10 @@ class _Side:
 
     def __init__(self, scenario: Scenario, backend: Backend) -> None:
         self._scenario, self._backend = scenario, backend
-        self.subject = scenario.component.build(backend, scenario.config)
-        self.context = Context(scenario.config, backend.device, scenario.indices)
+        self._probes = Probes(backend, scenario.config)
+        with self._probes.building():
+            self.subject = scenario.component.build(backend, scenario.config)
+        self.context = Context(scenario.config, backend.device, scenario.indices, self._probes.waits.mark)
         if scenario.fill is not None:
             scenario.component.fill(self.subject, scenario.config, scenario.fill)
         self.state = self._observe()
@@ -102,7 +105,8 @@ class _Side:
         """Gives the result, or the IllegalCallError of a call that owes one."""
         self.context.name = call.name
         try:
-            result = call.operation.run(self.subject, self.context)
+            with self._probes.calling(call.operation.op):
+                result = call.operation.run(self.subject, self.context)
         except IllegalCallError as error:
             if not call.illegal:
                 raise

@@ -21,7 +21,7 @@ _INTERPRETER = threading.Lock()
 class Function(JITFunction):  # type: ignore[misc]
     def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
         super().__init__(fn, **options)
-        self._interpreted = InterpretedFunction(fn)
+        self._interpreted = InterpretedFunction(fn, **options)
         self.launches = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
