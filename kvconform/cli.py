@@ -43,6 +43,22 @@ def _parser() -> argparse.ArgumentParser:
     backends = command("backends", "List the backends, and whether each can run here")
     backends.add_argument("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
 
+    workload = command(
+        "workload", "Run a Mooncake-format file through the scheduler", "Exit 0: done. 1: a difference. 2: bad input."
+    )
+    workload.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: a seeded synthetic workload")
+    add = workload.add_argument
+    add("--backend", default="torch", metavar="NAME", help="a backend's name, or module:attribute (default: torch)")
+    add("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
+    add("--page-size", type=int, default=64, metavar="SLOTS", help="a power of two (default: 64)")
+    add("--pool-size", type=int, default=1 << 20, metavar="SLOTS", help="default: 1048576")
+    add("--policy", type=str.lower, default="lru", help="lru (the default), mru, fifo, filo, lfu, priority or slru")
+    add("--limit", type=int, metavar="N", help="only the first N requests (default: all, or 500 synthetic ones)")
+    add("--seed", type=int, default=0, help="seeds the synthetic workload (default: 0)")
+    add("--check", action="store_true", help="runs in lockstep with the reference")
+    add("--prefill-only", action="store_true", help="one prompt at a time on the tree, with no decoding")
+    add("--json", action="store_true", help="prints the figures as one JSON object")
+
     merge = command("merge", "Join the reports of a split run", "Exit 0: it passes. 1: it fails. 2: bad input.")
     merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT", help="a report's folder, or its report.json")
     merge.add_argument("--report", type=Path, required=True, metavar="DIR", help="where the joined report goes")

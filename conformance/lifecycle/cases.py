@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kvconform.conformance.lifecycle import traffic
 from kvconform.conformance.lifecycle.components import LIFECYCLE
 from kvconform.engine.scenario import Case
 
@@ -9,4 +10,5 @@ COMPONENTS = [LIFECYCLE]
 
 
 def cases() -> Iterator[Case]:
-    yield from ()
+    for kind in (traffic,):
+        yield from kind.cases()

@@ -73,7 +73,7 @@ class LifecycleComponent(Component):
         state = observe_lengths(subject) | {"tree": observe_tree(subject.cache, config.prefix_cache())}
         state["free_rows"] = subject.table.available_size()
         state["rows"] = {name: _holdings(req, subject) for name, req in subject.live.items()}
-        state["misread"] = {name: wrong for name, req in subject.live.items() if (wrong := subject.misread(req))}
+        state["misread"] = subject.misread(dict.fromkeys(subject.live, 0))
         if config.unified:
             tables = subject.allocator.full_v2p_page_table, subject.allocator.swa_v2p_page_table
             state["bound_pages"] = [int((table > 0).sum()) for table in tables]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvconform.conformance.caches.operations import slots_of
 from kvconform.conformance.lifecycle import rules
-from kvconform.conformance.lifecycle.marks import FULL, WINDOW
+from kvconform.conformance.lifecycle.marks import FULL, WINDOW, token_of
 from kvconform.conformance.lifecycle.server import Server, num_tokens
 from kvconform.contract import IllegalCallError
 from kvconform.contract.requests import OutOfSlotsError, Req
@@ -85,7 +85,7 @@ class Extend(OnBatch, frozen=True):
         if (slots := _if_room(subject.lifecycle.alloc_for_extend, reqs, self.seq_lens, subject.cache)) is None:
             return None
         if self.compute:
-            subject.compute(reqs, starts)
+            subject.compute(dict(zip(self.reqs, starts, strict=True)))
         for name, req, start, token in zip(self.reqs, reqs, starts, self.sampled, strict=True):
             if not self.compute:
                 subject.skip(name, start)
@@ -104,7 +104,7 @@ class Decode(OnBatch, frozen=True):
         _require(all(req.kv.kv_committed_len < num_tokens(req) for req in reqs), "a request has no token to compute")
         if (slots := _if_room(subject.lifecycle.alloc_for_decode, reqs, subject.cache)) is None:
             return None
-        subject.compute(reqs, starts)
+        subject.compute(dict(zip(self.reqs, starts, strict=True)))
         for req, token in zip(reqs, self.sampled, strict=True):
             req.output_ids.append(token)
         return slots_of(slots, context)
@@ -125,7 +125,7 @@ class SpecDecode(OnBatch, frozen=True):
         for req, tokens in zip(reqs, self.sampled, strict=True):
             req.output_ids.extend(tokens)
             req.kv.kv_committed_len += len(tokens)
-        subject.compute(reqs, starts)
+        subject.compute(dict(zip(self.reqs, starts, strict=True)))
         return slots_of(slots, context)
 
 
@@ -148,7 +148,7 @@ class CacheUnfinished(OnRequest, frozen=True):
             return None
         if req.prefix_indices is not None and len(req.prefix_indices) < req.kv.kv_committed_len:
             subject.states_exact = False
-        return slots_of(subject.row(req), context)
+        return slots_of(subject.row(req).clone(), context)
 
 
 class Slide(OnRequest, frozen=True):
@@ -234,10 +234,10 @@ class ReadKv(OnRequest, frozen=True):
     def run(self, subject: Server, context: Context) -> Value:
         req, store = self.with_row(subject), subject.store
         row = subject.row(req)[: req.kv.kv_committed_len]
-        result = {"full": store.read(FULL, row)[:, 0].tolist()}
+        result = {"full": [token_of(mark) for mark in store.read(FULL, row)]}
         if WINDOW in subject.sides:
-            pairs = zip(store.read(WINDOW, row)[:, 0].tolist(), store.places(WINDOW, row).tolist(), strict=True)
-            result["swa"] = [token if place else None for token, place in pairs]
+            pairs = zip(store.read(WINDOW, row), store.places(WINDOW, row).tolist(), strict=True)
+            result["swa"] = [token_of(mark) if place else None for mark, place in pairs]
         return result
 
 

@@ -1,22 +1,20 @@
 """A backend's stack, with the parts of a server that are outside the contract: the requests and the model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from kvconform.conformance.lifecycle.marks import FULL, WINDOW, BufferStore, Marks, PoolStore, Store, marks_of
+from kvconform.conformance.lifecycle.marks import FULL, WINDOW, BufferStore, Marks, PoolStore, Store
 from kvconform.contract import Backend
 from kvconform.contract.lifecycle import Lifecycle, LifecycleConfig
 from kvconform.contract.requests import Req
 from kvconform.contract.unified import UnifiedSwaConfig
 from kvconform.engine.errors import BadInputError
 
-STATE = 2
-SIDE_NAMES = ("full", "window", "state")
+SIDE_NAMES = ("full", "window")
 
 
 def num_tokens(req: Req) -> int:
@@ -24,7 +22,9 @@ def num_tokens(req: Req) -> int:
 
 
 class Server:
-    def __init__(self, backend: Backend, config: LifecycleConfig) -> None:
+    def __init__(self, backend: Backend, config: LifecycleConfig, computes: bool = True) -> None:
+        """Without `computes` there is no model, and so no mark."""
+        self.computes = computes
         self.config, layout = config, config.allocator()
         self.store: Store = BufferStore(layout) if isinstance(layout, UnifiedSwaConfig) else PoolStore()
         self.lifecycle: Lifecycle = backend.create(config, **({"kvcache": self.store} if config.unified else {}))
@@ -38,7 +38,8 @@ class Server:
         self.states_exact = config.page_size == 1 and not (config.is_eagle or config.strip_thinking_cache)
         """A state stands for a whole row. A tree that cuts a key short stores it under a shorter prefix."""
         self._unwritten = {side: Counter[int]() for side in self.sides}
-        """The hashes of positions that got slots and no data. Nobody can read those back, through the tree either."""
+        """The marks of positions that got slots and no data. Nobody can read those back, through the tree either."""
+        self._marks: dict[str, Marks] = {}
         self._skipped: dict[str, range] = {}
         self._saved: dict[str, dict[int, set[int]]] = {}
 
@@ -47,64 +48,86 @@ class Server:
             raise BadInputError(f"no earlier step gave the name {name!r}")
         return self.requests[name]
 
-    def row(self, req: Req) -> Tensor:
-        """A copy, up to the allocated length. Before the first extend it is the match."""
+    def forget(self, name: str) -> None:
+        del self.requests[name]
+        self._marks.pop(name, None)
+
+    def row(self, req: Req, start: int = 0) -> Tensor:
+        """A view, up to the allocated length. Before the first extend it is the match."""
         if req.kv.req_pool_idx is None:
             assert req.prefix_indices is not None
-            return req.prefix_indices.long()
-        row: Tensor = self.table.req_to_token[req.kv.req_pool_idx, : req.kv.kv_allocated_len]
-        return row.long()
+            return req.prefix_indices[start:]
+        row: Tensor = self.table.req_to_token[req.kv.req_pool_idx, start : req.kv.kv_allocated_len]
+        return row
 
-    def marks(self, req: Req) -> Marks:
-        return marks_of(req.origin_input_ids + req.output_ids, (req.extra_key, req.cache_salt or None))
-
-    def compute(self, reqs: Sequence[Req], starts: Sequence[int]) -> None:
-        """One forward pass: it writes the marks from each start to the committed length, and the states."""
-        spans = [slice(start, req.kv.kv_committed_len) for req, start in zip(reqs, starts, strict=True)]
-        marks = [self.marks(req)[span] for req, span in zip(reqs, spans, strict=True)]
-        slots = torch.cat([self.row(req)[span] for req, span in zip(reqs, spans, strict=True)])
-        for side in self.sides if len(slots) else ():
-            self.store.write(side, slots, np.concatenate(marks))
-        for req, own in zip(reqs, marks, strict=True):
-            if self.config.mamba_size is not None and len(own):
-                self._state(req).fill_(int(own[-1, 1]))
-                req.kv.mamba_needs_clear = False
+    def compute(self, starts: Mapping[str, int]) -> None:
+        """One forward pass: it writes each request's marks from its start to its committed length, and its state."""
+        if not self.computes:
+            return
+        due, slots = self._spans(starts)
+        for side in self.sides if slots.numel() else ():
+            self.store.write(side, slots, [mark for marks in due.values() for mark in marks])
+        for name, marks in due.items():
+            if self.config.mamba_size is not None and marks:
+                self._state(self.requests[name]).fill_(marks[-1] >> 32)
+                self.requests[name].kv.mamba_needs_clear = False
 
     def skip(self, name: str, start: int) -> None:
         """The request's new positions wait for a restore."""
-        req = self.requests[name]
-        self._skipped[name] = range(start, req.kv.kv_committed_len)
-        for hashes in self._unwritten.values():
-            hashes.update(self.marks(req)[start : req.kv.kv_committed_len, 1].tolist())
+        self._skipped[name] = range(start, self.requests[name].kv.kv_committed_len)
+        for marks in self._unwritten.values():
+            marks.update(self._due(name, start))
 
     def note_backup(self, name: str) -> None:
-        req = self.requests[name]
-        row, due = self.row(req)[: num_tokens(req) - 1], self.marks(req)[:-1]
-        self._saved[name] = {side: set(np.flatnonzero(self._right(side, row, due)).tolist()) for side in self.sides}
+        _, slots = self._spans({name: 0})
+        self._saved[name] = {side: set(self.store.read(side, slots)) for side in self.sides}
 
     def note_restore(self, name: str) -> None:
-        hashes, skipped = self.marks(self.requests[name])[:, 1].tolist(), self._skipped.pop(name, ())
+        due, skipped = self._due(name, 0), self._skipped.pop(name, ())
         for side, saved in self._saved.pop(name).items():
-            self._unwritten[side] -= Counter(hashes[at] for at in skipped if at in saved)
+            self._unwritten[side] -= Counter(due[at] for at in skipped if due[at] in saved)
 
-    def misread(self, req: Req) -> dict[str, list[int]]:
-        """For each side that has any, the positions whose marks are wrong or missing."""
-        kv, window = req.kv, self.config.sliding_window_size or 0
-        row = self.row(req)[: max(kv.kv_committed_len, kv.cache_protected_len)]
-        due, wrong = self.marks(req)[: len(row)], {}
+    def misread(self, starts: Mapping[str, int]) -> dict[str, list[int]]:
+        """For each request and side that has any, the positions from its start on whose marks are wrong or missing."""
+        if not starts:
+            return {}
+        due, slots = self._spans(starts)
+        wrong = {}
         for side in self.sides:
-            bad = ~self._right(side, row, due)
-            if side == WINDOW:
-                needed_from = max(kv.swa_evicted_seqlen, len(row) - window)
-                bad[:needed_from] &= self.store.places(WINDOW, row[:needed_from]).cpu().numpy() > 0
-            wrong[side] = [at for at in np.flatnonzero(bad).tolist() if due[at, 1] not in self._unwritten[side]]
-        if self.config.mamba_size is not None and self.states_exact and len(row):
-            lost = due[-1, 1] not in self._unwritten[FULL] and int(self._state(req)) != due[-1, 1]
-            wrong[STATE] = [len(row) - 1] * bool(lost)
-        return {SIDE_NAMES[side]: positions for side, positions in wrong.items() if positions}
+            seen, places = iter(self.store.read(side, slots)), iter(self.store.places(side, slots).tolist())
+            for name, marks in due.items():
+                read, mapped = list(islice(seen, len(marks))), list(islice(places, len(marks)))
+                if read != marks:
+                    found = self._wrong(side, self.requests[name], starts[name], marks, read, mapped)
+                    wrong[f"{name}, {SIDE_NAMES[side]}"] = list(found)
+        for name, marks in due.items() if self.config.mamba_size is not None and self.states_exact else ():
+            if marks and marks[-1] not in self._unwritten[FULL] and self._state(self.requests[name]) != marks[-1] >> 32:
+                wrong[f"{name}, state"] = [starts[name] + len(marks) - 1]
+        return {where: positions for where, positions in wrong.items() if positions}
 
-    def _right(self, side: int, row: Tensor, due: Marks) -> NDArray[np.bool_]:
-        return np.asarray((self.store.read(side, row) == due).all(axis=1))
+    def _wrong(
+        self, side: int, req: Req, start: int, due: list[int], read: list[int], places: Sequence[int]
+    ) -> Iterator[int]:
+        """A position may lack a window slot once the window has passed it."""
+        window_start = max(req.kv.swa_evicted_seqlen, start + len(due) - (self.config.sliding_window_size or 0))
+        for at, (mark, seen, place) in enumerate(zip(due, read, places, strict=True), start):
+            if mark != seen and mark not in self._unwritten[side] and (side == FULL or place or at >= window_start):
+                yield at
+
+    def _spans(self, starts: Mapping[str, int]) -> tuple[dict[str, list[int]], Tensor]:
+        """The marks that are due from each start on, and all their slots."""
+        due = {name: self._due(name, start) for name, start in starts.items()}
+        rows = [self.row(self.requests[name], start)[: len(due[name])] for name, start in starts.items()]
+        return due, torch.cat(rows).long()
+
+    def _due(self, name: str, start: int) -> list[int]:
+        req = self.requests[name]
+        if name not in self._marks:
+            self._marks[name] = Marks((req.extra_key, req.cache_salt or None))
+            self._marks[name].extend(req.origin_input_ids)
+        marks = self._marks[name]
+        marks.extend(req.output_ids[len(marks) - len(req.origin_input_ids) :])
+        return marks.between(start, max(req.kv.kv_committed_len, req.kv.cache_protected_len))
 
     def _state(self, req: Req) -> Tensor:
         """A view of its one element."""

@@ -1,0 +1,88 @@
+"""Whole-stack scenarios: seeded traffic through the scheduler, on pools that are too small for it."""
+
+from collections.abc import Iterator
+from functools import partial
+from random import Random
+from typing import Any
+
+from kvconform.conformance.lifecycle import moves
+from kvconform.conformance.lifecycle.components import LIFECYCLE
+from kvconform.conformance.lifecycle.scheduler import Policy
+from kvconform.contract.cache_configs import EVICTION_POLICIES
+from kvconform.contract.lifecycle import LifecycleConfig
+from kvconform.engine.scenario import Case, Level, Move, Scenario
+
+_WINDOW = {"page_size": 4, "window": True}
+_MAMBA = {"page_size": 1, "mamba_size": 7}
+_TRACKING = {"page_size": 1, "mamba_size": 11, "enable_mamba_extra_buffer": True}
+STACKS: dict[str, tuple[Level, dict[str, Any]]] = {
+    "token": ("standard", {"page_size": 1, "strip_thinking_cache": True}),
+    "paged": ("smoke", {"page_size": 4}),
+    "paged-speculative": ("standard", {"page_size": 4, "speculative": True, "is_eagle": True, "need_sort": True}),
+    "paged-chunk": ("deep", {"page_size": 16, "cache": "chunk", "speculative": True}),
+    "paged-page64": ("deep", {"page_size": 64, "strip_thinking_cache": True}),
+    "swa": ("standard", _WINDOW | {"strip_thinking_cache": True}),
+    "swa-page1": ("deep", _WINDOW | {"page_size": 1}),
+    "swa-speculative": ("deep", _WINDOW | {"speculative": True, "is_eagle": True}),
+    "swa-chunk": ("deep", _WINDOW | {"cache": "chunk", "speculative": True}),
+    "swa-dead-side-segments": ("deep", _WINDOW | {"dead_side_rule": "segments", "strip_thinking_cache": True}),
+    "unified": ("standard", _WINDOW | {"unified": True}),
+    "unified-lazy": ("deep", _WINDOW | {"unified": True, "lazy_compaction": True, "speculative": True}),
+    "unified-page1": ("deep", _WINDOW | {"page_size": 1, "unified": True, "lazy_compaction": True}),
+    "unified-chunk": ("deep", _WINDOW | {"unified": True, "cache": "chunk"}),
+    "mamba": ("standard", _MAMBA),
+    "mamba-paged": ("deep", _MAMBA | {"page_size": 4, "speculative": True}),
+    "mamba-chunk": ("deep", _MAMBA | {"cache": "chunk", "mamba_size": 3}),
+    "mamba-tracking": ("deep", _TRACKING),
+    "mamba-lazy-tracking": ("deep", _TRACKING | {"enable_mamba_extra_buffer_lazy": True}),
+}
+"""Each with the level of its short scenario. All have a long one at the deep level."""
+
+
+def _config(random: Random, *, page_size: int, window: bool = False, **fields: Any) -> LifecycleConfig:
+    """A request has at most 6 *spans* of tokens, and the pool has 9 to 12 of them."""
+    span = max(page_size, 3)
+    size = random.randint(9, 12) * span
+    if window:
+        fields |= {"size_swa": random.randint(7, 10) * span, "sliding_window_size": random.randint(1, 2 * span)}
+    policy = random.choice(EVICTION_POLICIES)
+    return LifecycleConfig(
+        size=size, page_size=page_size, eviction_policy=policy, max_requests=4, max_context_len=size, **fields
+    )
+
+
+def _arrival(random: Random, span: int) -> Move:
+    return moves.Arrive(
+        prompt_len=random.randint(1, 4 * span),
+        output_len=random.randint(0, min(2 * span, 8)),
+        shared=random.randint(0, 6 * span),
+        topic=random.choice([0, 0, 1]),
+        variant=random.randrange(3),
+        extra_key=random.choice([None, None, None, "a"]),
+        priority=random.randrange(3),
+        skips_tree=random.random() < 0.15,
+        reasons=random.random() < 0.5,
+    )
+
+
+def _scenario(fields: dict[str, Any], num_ticks: int, random: Random) -> Scenario:
+    config = _config(random, **fields)
+    span = max(config.page_size, 3)
+    steps = [_arrival(random, span) for _ in range(3)]
+    for _ in range(num_ticks):
+        chunk, drafts = random.randint(span, 5 * span), random.randint(0, span + 1)
+        steps.append(moves.Tick(Policy(chunk, drafts, back_up=random.random() < 0.5, grouped=random.random() < 0.5)))
+        chances: dict[float, Move] = {
+            0.6: _arrival(random, span),
+            0.15: moves.Abort(random.randrange(6), keep=random.random() < 0.5),
+            0.2: moves.Retract(random.randrange(4), back_up=random.random() < 0.5),
+            0.1: moves.Inspect(),
+        }
+        steps += [move for chance, move in chances.items() if random.random() < chance]
+    return Scenario(LIFECYCLE, config, [*steps, moves.Drain()])
+
+
+def cases() -> Iterator[Case]:
+    for name, (level, fields) in STACKS.items():
+        yield Case(f"lifecycle/scheduler/{name}", level, partial(_scenario, fields, 8 if level == "smoke" else 20))
+        yield Case(f"lifecycle/scheduler/{name}-long", "deep", partial(_scenario, fields, 150))

@@ -1,0 +1,97 @@
+"""`kvconform workload`: a Mooncake-format file on one backend."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvconform.backends import load_backend
+from kvconform.conformance.lifecycle.mooncake import read_requests, synthetic_requests
+from kvconform.conformance.lifecycle.replay import Figures, prefill_only, serve
+from kvconform.conformance.workload import MAX_REQUEST_TOKENS
+from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.contract.cache_configs import CacheConfig, RadixConfig
+from kvconform.contract.lifecycle import LifecycleConfig
+from kvconform.contract.profiles import with_profile
+from kvconform.engine.errors import BadInputError, BrokenRuleError
+from kvconform.reference.backend import REFERENCE
+
+DONE, DIFFERENCE, BAD_INPUT = 0, 1, 2
+FORMAT = "kvconform-workload/1"
+MAX_POOL_SIZE = 1 << 26
+MAX_RUNNING = 32
+SYNTHETIC_REQUESTS, SYNTHETIC_TOKENS = 500, 1 << 15
+
+
+def main(options: argparse.Namespace) -> int:
+    try:
+        config = _config(options)
+        backend = load_backend(options.backend, options.device)
+        if reason := backend.unsupported(config):
+            raise ValueError(reason)
+    except (ValueError, BackendUnavailableError) as error:
+        about = f"backend {options.backend}: " if isinstance(error, BackendUnavailableError) else ""
+        print(f"kvconform: {about}{error}", file=sys.stderr)
+        return BAD_INPUT
+    try:
+        figures = _with_progress(_run(options, with_profile(config, backend.profile), backend))
+    except BadInputError as error:
+        print(error.in_file(options.file or Path("synthetic")), file=sys.stderr)
+        return BAD_INPUT
+    except BrokenRuleError as broken:
+        found = broken.difference
+        lines = [f"{backend.name} breaks {broken.rule.id}: {broken.rule.text}", f"  at    {found.where}"]
+        print(*lines, f"  due   {found.due}", f"  seen  {found.seen}", sep="\n", file=sys.stderr)
+        return DIFFERENCE
+
+    result = {"backend": backend.name, "mode": backend.mode, "device": str(backend.device), "checked": options.check}
+    result |= dataclasses.asdict(figures) | {"seconds": round(figures.seconds, 6)}
+    lines = [f"{key:<16}{value}" for key, value in result.items()]
+    print(json.dumps({"format": FORMAT, **result}) if options.json else "\n".join(lines))
+    return DONE
+
+
+def _config(options: argparse.Namespace) -> CacheConfig:
+    size = options.pool_size
+    if not max(options.page_size, 1) <= size <= MAX_POOL_SIZE:
+        raise ValueError(f"--pool-size must be from one page to {MAX_POOL_SIZE} slots, not {size}")
+    if options.limit is not None and options.limit < 1:
+        raise ValueError(f"--limit must be at least 1, not {options.limit}")
+    fields = {"size": size, "page_size": options.page_size, "eviction_policy": options.policy}
+    if options.prefill_only:
+        return RadixConfig(**fields)
+    return LifecycleConfig(**fields, max_requests=MAX_RUNNING, max_context_len=min(size, MAX_REQUEST_TOKENS))
+
+
+def _run(options: argparse.Namespace, config: CacheConfig, backend: Backend) -> Iterator[Figures]:
+    if options.file is None:
+        longest = min(max(config.size // 2, 1), SYNTHETIC_TOKENS)
+        source, limit = synthetic_requests(options.seed, longest), options.limit or SYNTHETIC_REQUESTS
+    else:
+        source, limit = read_requests(options.file), options.limit or sys.maxsize
+    requests, reference = itertools.islice(source, min(limit, sys.maxsize)), REFERENCE if options.check else None
+    if isinstance(config, LifecycleConfig):
+        return serve(requests, config, backend, reference)
+    return prefill_only(requests, config, backend, reference)
+
+
+def _with_progress(run: Iterator[Figures]) -> Figures:
+    """A terminal gets one line that is written over, and a log gets a line every few seconds."""
+    terminal = sys.stderr.isatty()
+    figures, shown = Figures(), time.monotonic()
+    try:
+        for figures in run:
+            if time.monotonic() - shown > (0.2 if terminal else 5):
+                line = f"{figures.requests} requests done, {figures.retractions} retractions"
+                print(line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
+                shown = time.monotonic()
+    finally:
+        if terminal:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+    if figures.requests == 0:
+        raise BadInputError("the file has no request")
+    return figures
