@@ -234,7 +234,7 @@ class ReadKv(OnRequest, frozen=True):
     def run(self, subject: Server, context: Context) -> Value:
         req, store = self.with_row(subject), subject.store
         row = subject.row(req)[: req.kv.kv_committed_len]
-        result = {"full": [token_of(mark) for mark in store.read(FULL, row)]}
+        result: dict[str, Value] = {"full": [token_of(mark) for mark in store.read(FULL, row)]}
         if WINDOW in subject.sides:
             pairs = zip(store.read(WINDOW, row), store.places(WINDOW, row).tolist(), strict=True)
             result["swa"] = [token_of(mark) if place else None for mark, place in pairs]

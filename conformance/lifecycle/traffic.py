@@ -13,7 +13,7 @@ from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.engine.scenario import Case, Level, Move, Scenario
 
 _WINDOW = {"page_size": 4, "window": True}
-_MAMBA = {"page_size": 1, "mamba_size": 7}
+_MAMBA = {"page_size": 1, "mamba_size": 6}
 _TRACKING = {"page_size": 1, "mamba_size": 11, "enable_mamba_extra_buffer": True}
 STACKS: dict[str, tuple[Level, dict[str, Any]]] = {
     "token": ("standard", {"page_size": 1, "strip_thinking_cache": True}),
@@ -40,11 +40,11 @@ STACKS: dict[str, tuple[Level, dict[str, Any]]] = {
 
 
 def _config(random: Random, *, page_size: int, window: bool = False, **fields: Any) -> LifecycleConfig:
-    """A request has at most 6 *spans* of tokens, and the pool has 9 to 12 of them."""
+    """A prompt has up to 3 *spans* of tokens and the pool 6 to 9, so a few requests that decode exhaust it."""
     span = max(page_size, 3)
-    size = random.randint(9, 12) * span
+    size = random.randint(6, 9) * span
     if window:
-        fields |= {"size_swa": random.randint(7, 10) * span, "sliding_window_size": random.randint(1, 2 * span)}
+        fields |= {"size_swa": random.randint(5, 8) * span, "sliding_window_size": random.randint(1, 2 * span)}
     policy = random.choice(EVICTION_POLICIES)
     return LifecycleConfig(
         size=size, page_size=page_size, eviction_policy=policy, max_requests=4, max_context_len=size, **fields
@@ -53,8 +53,8 @@ def _config(random: Random, *, page_size: int, window: bool = False, **fields: A
 
 def _arrival(random: Random, span: int) -> Move:
     return moves.Arrive(
-        prompt_len=random.randint(1, 4 * span),
-        output_len=random.randint(0, min(2 * span, 8)),
+        prompt_len=random.randint(1, 3 * span),
+        output_len=random.choice([0, 1, 2, 5, 8, 11]),
         shared=random.randint(0, 6 * span),
         topic=random.choice([0, 0, 1]),
         variant=random.randrange(3),
@@ -70,7 +70,7 @@ def _scenario(fields: dict[str, Any], num_ticks: int, random: Random) -> Scenari
     span = max(config.page_size, 3)
     steps = [_arrival(random, span) for _ in range(3)]
     for _ in range(num_ticks):
-        chunk, drafts = random.randint(span, 5 * span), random.randint(0, span + 1)
+        chunk, drafts = random.randint(span, 4 * span), random.randint(0, span + 1)
         steps.append(moves.Tick(Policy(chunk, drafts, back_up=random.random() < 0.5, grouped=random.random() < 0.5)))
         chances: dict[float, Move] = {
             0.6: _arrival(random, span),
