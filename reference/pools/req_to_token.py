@@ -79,8 +79,7 @@ class ReqToTokenPool:
         require_within(positions, 0, self.max_context_len - 1, "position")
         require_within(slots, -(2**31), 2**31 - 1, "value")
         require_distinct(zip(rows, positions, strict=True), "cell")
-        for row, position, slot in zip(rows, positions, slots, strict=True):
-            self.req_to_token[row, position] = slot
+        self.req_to_token[as_tensor(rows), as_tensor(positions)] = values.to(torch.int32, copy=True)
 
     def get_last_loc(self, req_pool_indices: Tensor, prefix_lens: Tensor) -> Tensor:
         rows, lengths = as_list(req_pool_indices), as_list(prefix_lens)
