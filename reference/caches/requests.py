@@ -44,7 +44,8 @@ class TreeCache(Cache):
 
         # The tree now owns the row up to this node, in its own slots where it had the prefix already.
         node: Node = inserted.last_device_node
-        table.write((kv.req_pool_idx, slice(0, node.end)), self._slots_down_to(node))
+        shared = slice(kv.cache_protected_len, node.end)
+        table.write((kv.req_pool_idx, shared), self._slots_down_to(node)[shared])
         self._unlock_request(req)
         req.last_node, req.lock = node, self.inc_lock_ref(node)
         kv.cache_protected_len = node.end
