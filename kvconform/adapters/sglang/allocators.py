@@ -1,4 +1,4 @@
-"""SGLang's token, paged and SWA allocators."""
+"""SGLang's token, paged, SWA and Mamba allocators."""
 
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -11,6 +11,7 @@ from kvconform.adapters.sglang.part import Part, hollow, real
 from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
 from kvconform.contract.allocators import Segment
 from kvconform.contract.configs import AllocatorConfig
+from kvconform.contract.mamba import MambaConfig
 
 
 def arguments(sglang: Installation, config: AllocatorConfig, kvcache: Any) -> dict[str, Any]:
@@ -47,7 +48,12 @@ def swa(sglang: Installation, cls: Any, config: SwaConfig, kvcache: Any = None) 
     return with_full_segments(allocator)
 
 
+def mamba(sglang: Installation, cls: Any, config: MambaConfig) -> Any:
+    return cls(size=config.size, device=str(sglang.device))
+
+
 PARTS = {
+    MambaConfig.component: Part("mem_cache.allocator.mamba:MambaSlotAllocator", mamba),
     TokenConfig.component: Part("mem_cache.allocator:TokenToKVPoolAllocator", token),
     PagedConfig.component: Part(
         "mem_cache.allocator:PagedTokenToKVPoolAllocator",

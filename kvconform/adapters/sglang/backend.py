@@ -1,5 +1,6 @@
 """Finds the class behind each component, and makes a backend of them."""
 
+import inspect
 import pkgutil
 from dataclasses import replace
 from functools import partial
@@ -48,7 +49,7 @@ def _choose(sglang: Installation, part: Part) -> tuple[Any, str]:
         return cls, f"from the platform {type(sglang.platform).__name__}"
     if part.ascend and sglang.device.type == "npu":
         return sglang.find(part.ascend), "SGLang's Ascend class"
-    return stock, "stock" if stock.__module__.startswith("sglang.") else "put in by a plug-in"
+    return stock, "stock" if _name(stock).startswith("sglang.") else "put in by a plug-in"
 
 
 def _adopt(sglang: Installation, backend: Backend, component: str, cls: Any, origin: str = "from --impl") -> Backend:
@@ -60,7 +61,7 @@ def _adopt(sglang: Installation, backend: Backend, component: str, cls: Any, ori
     backend = replace(
         backend,
         factories={**backend.factories, component: partial(part.build, sglang, cls)},
-        implementations={**backend.implementations, component: f"{cls.__module__}.{cls.__qualname__} ({origin})"},
+        implementations={**backend.implementations, component: f"{_name(cls)} ({origin})"},
         left_out={*backend.left_out, *((component, operation) for operation in part.left_out(sglang))},
     )
     if origin != "stock":
@@ -68,11 +69,16 @@ def _adopt(sglang: Installation, backend: Backend, component: str, cls: Any, ori
     return replace(backend, profile=profile_of(sglang.version, cls)) if part.hook == "paged" else backend
 
 
+def _name(tested: Any) -> str:
+    """Of a class, a function or a module."""
+    return tested.__name__ if inspect.ismodule(tested) else f"{tested.__module__}.{tested.__qualname__}"
+
+
 def _patched_members(sglang: Installation, cls: Any) -> list[str]:
     members = []
     for target in sglang.hooked:
         owner, _, member = target.rpartition(".")
-        if pkgutil.resolve_name(owner) in getattr(cls, "__mro__", ()) or (
+        if pkgutil.resolve_name(owner) in getattr(cls, "__mro__", [cls]) or (
             not isinstance(cls, type) and pkgutil.resolve_name(target) is cls
         ):
             members.append(member)

@@ -11,7 +11,7 @@ from kvconform.adapters.sglang.installation import Installation
 @dataclass(frozen=True)
 class Part:
     stock: str
-    """SGLang's own class or function, as `module:name` below `sglang.srt`."""
+    """SGLang's own class, function or module, as `module:name` below `sglang.srt`."""
     build: Callable[..., Any]
     """Gets the installation, the class to test, and then a factory's arguments."""
     hook: str | None = None
@@ -25,7 +25,7 @@ class Part:
 
 
 def before_1_0(sglang: Installation) -> str | None:
-    return None if sglang.version.major < 1 else "SGLang 1.0 removed this interface"
+    return None if sglang.version.major < 1 else "SGLang 1.0 has another interface for it"
 
 
 def accepted(cls: Any, **keywords: Any) -> Mapping[str, Any]:
