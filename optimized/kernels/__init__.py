@@ -91,6 +91,10 @@ class Kernels:
     move: Callable[[Tensor, Tensor, Tensor], None]
     """`(buffer, targets, sources)`: reads all sources, then stores them at the targets, slot 0 aside."""
 
+    quantize: Callable[[Tensor, float | None], tuple[Tensor, Tensor]]
+    """`(groups, floor)` to contiguous e4m3fn values and one scale per group. `groups` is `[tokens, groups, size]`.
+    Without a floor, scales are float32. With one, they are powers of two, as uint8 exponents."""
+
     copy: Callable[[Rows, Rows, bool], None]
     """`(target, source, skip_padding)`: copies row `i` of the source to row `i` of the target. Their elements have
     one size, their memory does not overlap, and at least one has slots. One may be in pinned host memory. With

@@ -1,7 +1,7 @@
 """The kernels as vectorised PyTorch, for any device."""
 
 from kvconform.optimized.kernels import Kernels
-from kvconform.optimized.kernels.portable import pages, rows, table, transfer
+from kvconform.optimized.kernels.portable import pages, quantize, rows, table, transfer
 
 KERNELS = Kernels(
     take=pages.take,
@@ -17,5 +17,6 @@ KERNELS = Kernels(
     store=rows.store,
     gather=rows.gather,
     move=rows.move,
+    quantize=quantize.quantize,
     copy=transfer.copy,
 )

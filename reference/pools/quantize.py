@@ -1,0 +1,35 @@
+"""From float rows `[tokens, width]` to e4m3fn values, with one scale for each group of them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kvconform.reference.indices import require
+from kvconform.reference.pools.cast import cast
+
+LARGEST = 448
+
+
+def with_float_scales(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Groups of 128, for DSA. Every step is in float32. A zero stays a zero, even where `1 / scale` is infinite."""
+    groups = _groups(rows, 128)
+    scales = groups.abs().amax(dim=-1, keepdim=True) / LARGEST
+    scaled = torch.where(groups == 0, groups, groups * (1 / scales))
+    return cast(scaled, torch.float8_e4m3fn).flatten(1), scales.flatten(1)
+
+
+def with_power_of_two_scales(rows: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """Groups of 64, for DeepSeek-V4. Scale byte `c` means `2 ** (c - 127)`."""
+    groups = _groups(rows, 64)
+    peaks = groups.abs().amax(dim=-1, keepdim=True).clamp(min=floor)
+    exponents = [math.ceil(math.log2(peak / LARGEST)) for peak in peaks.flatten().tolist()]
+    scales = torch.tensor([2.0**exponent for exponent in exponents], dtype=torch.float32).view(peaks.shape)
+    codes = torch.tensor([exponent + 127 for exponent in exponents], dtype=torch.uint8).view(peaks.shape)
+    return cast(groups / scales, torch.float8_e4m3fn).flatten(1), codes.flatten(1)
+
+
+def _groups(rows: Tensor, size: int) -> Tensor:
+    wide = cast(rows, torch.float32)
+    require(bool(wide.isfinite().all()), "only finite values can be quantized")
+    return torch.unflatten(wide, 1, (-1, size))
