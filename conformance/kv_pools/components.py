@@ -42,6 +42,8 @@ class KvPoolComponent(Component):
 
         state = {name: getattr(subject, name) for name in _FACTS}
         state |= {name: str(getattr(subject, name)).removeprefix("torch.") for name in _DTYPES}
+        if layout.num_bytes(config, config.layer_num, config.size + config.page_size) > MAX_TENSOR_BYTES:
+            return state  # Too large to copy at each step. Its case reads back what it needs.
         for name, buffer in layout.content(subject, config).items():
             state[name] = Data(
                 buffer[:, 1:],

@@ -24,7 +24,7 @@ class PoolInvariants:
         self._backups: dict[tuple[str | None, str], tuple[Tensor, Tensor]] = {}
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
-        for buffer in layout.row_shapes(self._config):
+        for buffer in filter(before.__contains__, layout.row_shapes(self._config)):
             old, new = bits(before[buffer].tensor), bits(after[buffer].tensor)
             due = old.clone()
             match operation:

@@ -11,6 +11,7 @@ from kvconform.conformance.kv_pools import probes
 from kvconform.conformance.kv_pools.components import MHA, MLA
 from kvconform.contract import MhaConfig, MlaConfig
 from kvconform.contract.configs import DtypeName
+from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Call, Case, Scenario
 from kvconform.engine.tensors import TensorRecord
 
@@ -49,6 +50,7 @@ def cases() -> Iterator[Case]:
     yield from _cast_stories()
     yield from _mha_stories()
     yield from _mla_stories()
+    yield from _far_stories()
 
 
 def _cast_stories() -> Iterator[Case]:
@@ -121,3 +123,24 @@ def _mla_stories() -> Iterator[Case]:
     )
     waits = Call(probes.LayerWaits(7), {getter: [1] for getter in (*_GETTERS, "get_mla_kv_buffer")})
     yield _mla("getters-wait-for-their-layer", brain, waits)
+
+
+def _far_stories() -> Iterator[Case]:
+    """Rows have 4,096 elements, so slot 2**19 starts at element 2**31. Each pool takes 2 GiB."""
+    e4m3: DtypeName = "float8_e4m3fn"
+    common: dict[str, Any] = {"size": 2**19 + 16, "page_size": 16, "layer_num": 1, "dtype": e4m3}
+    far, form = 2**19 + 17, IndexForm(slot_dtype="int32")
+    slots = [17, far, far + 1, far + 2]
+
+    def wide(*values: float, width: int = 4096) -> TensorRecord:
+        return rows(e4m3, *([value] * width for value in values))
+
+    copies = Call(op.MoveSlots([far + 1], [far])), Call(op.Backup([far]), name="b"), Call(op.Restore("b", [far + 2]))
+    mha = MhaConfig(**common, head_num=1, head_dim=4096, v_head_dim=1)
+    written = Call(op.SetKv(0, [far], wide(3), wide(5, width=1)))
+    held = read(op.Read(0, slots), k=wide(0, 3, 3, 3), v=wide(0, 5, 5, 5, width=1))
+    yield Case.fixed("story/an-offset-past-31-bits", "deep", Scenario(MHA, mha, [written, *copies, held], None, form))
+    mla = MlaConfig(**common, kv_lora_rank=2048, qk_rope_head_dim=2048)
+    written = Call(op.SetParts(0, [far], wide(3, width=2048), wide(5, width=2048)))
+    held = read(op.GetParts(0, slots), nope=wide(0, 3, 3, 3, width=2048), rope=wide(0, 5, 5, 5, width=2048))
+    yield Case.fixed("story/an-offset-past-31-bits", "deep", Scenario(MLA, mla, [written, *copies, held], None, form))
