@@ -76,14 +76,17 @@ _Operations = list[type[Operation]]
 _INDEX: _Operations = [op.SetIndex, op.GetIndex, op.ReadBytes]
 _KEYS: _Operations = [op.SetPack, op.SetFused, op.ReadBytes]
 _MAPPING: _Operations = [op.Register, mapping.SetEntries]
-_HISPARSE: _Operations = [*_MAPPING, op.Compress, op.ToDevice, op.ToDeviceWide, op.FullToDevice, pool_op.Backup]
+_HISPARSE: _Operations = [*_MAPPING, op.Compress, op.ToDevice, op.ToDeviceWide, op.FullToDevice, op.NoBackup]
 _DSA: _Operations = [
-    *(pool_op.SetRow, op.SetParts, pool_op.GetParts, op.MoveSlots, pool_op.Backup, op.Restore, *_INDEX),
+    *(pool_op.SetRow, op.SetParts, pool_op.GetParts, op.MoveSlots, pool_op.Backup, op.Restore),
+    *_INDEX,
     *(op.GetIndexKeys, op.GetIndexScales, op.Infos, op.StateInfos, probes.SizeBytes, op.LayerWaits),
 ]
 _DSV4: _Operations = [
-    *(op.SetWindowPack, op.SetWindowFused, op.SetExtraPack, op.SetExtraFused, op.ClearRing, *_INDEX),
-    *(*_MAPPING, op.ToWindow, op.Infos, op.StateInfos, op.RingInfos, op.LayerWaits),
+    *(op.SetWindowPack, op.SetWindowFused, op.SetExtraPack, op.SetExtraFused, op.ClearRing),
+    *_INDEX,
+    *_MAPPING,
+    *(op.ToWindow, op.Infos, op.StateInfos, op.RingInfos, op.LayerWaits),
 ]
 
 DSA = PackedPoolComponent(DsaConfig, _DSA)

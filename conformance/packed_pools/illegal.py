@@ -55,7 +55,7 @@ def _dsa() -> Iterator[Case]:
             *(op.FullToDevice([-2]), index_keys(0, [320], 1), op.Transfer([192], [64])),
         ],
         repeated_slot=[op.SetParts(0, [64, 65], two, two), op.Transfer([64, 64], [65, 66])],
-        no_cpu_copies=[pool_op.Backup([64])],
+        no_cpu_copies=[op.NoBackup([64])],
     )
 
 
@@ -88,7 +88,7 @@ def _dsv4() -> Iterator[Case]:
         *(Call(op.Register(16)), Call(SetEntries([(4, 9), (5, 9), (6, 12)]))),
         slot_out_of_range=[op.SetFused(0, [6], row), op.SetPack(0, [16], *pack(1)), op.FullToDevice([67])],
         repeated_slot=[op.SetPack(0, [4, 5], *pack(1, 2))],
-        no_cpu_copies=[pool_op.Backup([4])],
+        no_cpu_copies=[op.NoBackup([4])],
     )
     yield from _refused(
         stories.DSV4,

@@ -49,8 +49,8 @@ def _dsa_row(write: pool_op.Write, config: Any) -> Rows:
 
 
 def _dsv4_row(write: op.SetFused, floor: float) -> list[Rows]:
-    nope, rope = write.cache_k.tensor().split([448, 64], dim=1)
-    groups = nope.double().unflatten(1, (7, 64))
+    nope, rope = torch.split(write.cache_k.tensor(), [448, 64], dim=1)
+    groups = nope.double().view(len(nope), 7, 64)
     powers = 2.0 ** torch.arange(-127, 128, dtype=torch.float64)
     codes = torch.searchsorted(448 * powers, groups.abs().amax(-1).float().clamp(min=floor).double())
     halves, known = casts.by_pytorch(rope, torch.bfloat16, None)

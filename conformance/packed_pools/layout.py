@@ -82,7 +82,7 @@ def fields(pool: Any, config: Any) -> Fields:
 
 
 def _runs(buffers: Sequence[Tensor], start: int, pitch: int, page_size: int) -> list[Tensor]:
-    return [buffer[:, start : start + pitch * page_size].unflatten(1, (page_size, 1, pitch)) for buffer in buffers]
+    return [buffer[:, start : start + pitch * page_size].view(-1, page_size, 1, pitch) for buffer in buffers]
 
 
 def _index_page(buffers: Sequence[Tensor], ids: list[int], page_size: int) -> Fields:

@@ -106,7 +106,8 @@ class StoreRows(Move, frozen=True):
         if self.whole and not config.packed:
             session.call(pool_op.SetRow(layer_id, loc, _record(rows, self.strided)))
         else:
-            session.call(op.SetParts(layer_id, loc, *(_record(part, self.strided) for part in rows.split(widths, -1))))
+            nope, rope = (_record(part, self.strided) for part in torch.split(rows, widths, dim=-1))
+            session.call(op.SetParts(layer_id, loc, nope, rope))
         if not config.packed:
             held = mapping.entries(session) if layout.translates(config, "kv") else range(max(loc, default=0) + 1)
             session.call(pool_op.GetParts(layer_id, [slot for slot in loc if held[slot]]))
@@ -203,7 +204,8 @@ class Shift(Move, frozen=True):
     rows_only: bool = False
 
     def play(self, session: Session) -> None:
-        slots = dict([pool_moves.real_slot(session.config, number) for number in pair] for pair in self.pairs)
+        pairs = ([pool_moves.real_slot(session.config, number) for number in pair] for pair in self.pairs)
+        slots = {pair[0]: pair[1] for pair in pairs}
         kind = op.Transfer if self.rows_only and isinstance(session.config, HiSparseDsaConfig) else op.MoveSlots
         session.call(kind(list(slots), list(slots.values())))
 

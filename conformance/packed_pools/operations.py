@@ -83,6 +83,16 @@ class MoveSlots(pool_op.MoveSlots, frozen=True):
     rule = rules.MOVE
 
 
+class NoBackup(Operation, frozen=True):
+    """On a HiSparse pool, where it is always illegal."""
+
+    op, rule = "get_cpu_copy", pool_rules.BACKUP
+    indices: list[Int]
+
+    def run(self, subject: Any, context: Context) -> None:
+        subject.get_cpu_copy(context.slots("indices", self.indices))
+
+
 class Restore(pool_op.Restore, frozen=True):
     rule = rules.BACKUP
 

@@ -108,7 +108,7 @@ def _index_stories() -> Iterator[Case]:
 
 
 def _row_stories() -> Iterator[Case]:
-    peaks = {0: 448, 1: -1, 128: 7, 129: 1, 256: 896, 384: 448}
+    peaks: dict[int, float] = {0: 448, 1: -1, 128: 7, 129: 1, 256: 896, 384: 448}
     yield _story(
         "a-packed-row",
         PACKED_DSA,

@@ -16,8 +16,8 @@ from kvconform.engine.scenario import Case, Level, Move, Scenario
 PACKED: dict[str, Any] = {"dtype": "float8_e4m3fn", "kv_lora_rank": 512, "qk_rope_head_dim": 64, "packed": True}
 _PLAIN: dict[str, Any] = {"dtype": "bfloat16", "kv_lora_rank": 32, "qk_rope_head_dim": 8}
 _LAYERS: dict[str, Any] = {"layer_num": 3, "start_layer": 2}
-_DSV4: dict[str, Any] = {"c4_state_pool_size": 17, "c128_state_pool_size": 256, "state_dtype": "bfloat16"}
-_SMALL: dict[str, Any] = _DSV4 | {"page_size": 128, "swa_page_size": 16, "swa_size": 48, "c4_size": 64, "c128_size": 3}
+_DSV4: dict[str, Any] = {"swa_size": 48, "c4_size": 64, "c4_state_pool_size": 17, "c128_state_pool_size": 256}
+_SMALL: dict[str, Any] = _DSV4 | {"page_size": 128, "swa_page_size": 16, "c128_size": 3, "state_dtype": "bfloat16"}
 
 CONFIGS: dict[str, list[Any]] = {
     "usual": [
@@ -35,9 +35,9 @@ CONFIGS: dict[str, list[Any]] = {
         Dsv4Config(**_SMALL, compression_ratios=(4, 0, 4), enable_hisparse=True, speculative=True),
     ],
     "small-pages": [
-        DsaConfig(**_PLAIN | {"dtype": "float8_e4m3fn"}, layer_num=2, size=40, page_size=1),
+        DsaConfig(dtype="float8_e4m3fn", kv_lora_rank=16, qk_rope_head_dim=4, layer_num=2, size=40, page_size=1),
         Dsv4KvConfig(size=40, page_size=2, layer_num=2),
-        Dsv4Config(**_SMALL | {"page_size": 256, "c128_size": 4}, compression_ratios=(128, 128), speculative=True),
+        Dsv4Config(**_DSV4, swa_page_size=16, c128_size=4, compression_ratios=(128,), speculative=True),
     ],
 }
 
@@ -118,7 +118,8 @@ def cases() -> Iterator[Case]:
         ("strided", "usual", "standard", 1, IndexForm(stride=3), True),
         *((f"{group}-long", group, "deep", 12, plain, False) for group in CONFIGS),
     ]
-    for name, group, level, *variant in variants:
+    for name, group, level, rounds, form, strided in variants:
         for config in CONFIGS[group]:
-            yield Case(f"{config.component}/traffic/{name}", level, partial(_scenario, config, *variant))
+            build = partial(_scenario, config, rounds, form, strided)
+            yield Case(f"{config.component}/traffic/{name}", level, build)
     yield from _sweeps()
