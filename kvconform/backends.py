@@ -2,13 +2,18 @@
 
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from importlib import metadata
+from typing import Any, Literal
 
 import torch
 
 from kvconform.adapters.sglang.backend import sglang_backend
 from kvconform.contract import Backend, BackendUnavailableError
-from kvconform.optimized.backend import torch_backend, triton_backend
+from kvconform.optimized.backend import assemble, torch_backend, triton_backend
+from kvconform.optimized.kernels import portable
+from kvconform.optimized.kernels.portable import compressor
 from kvconform.optimized.npu.backend import npu_backend, open_npu
 from kvconform.reference.backend import REFERENCE
 
@@ -24,18 +29,43 @@ NAMES = tuple(_BUILT_IN)
 OPTIMIZED = tuple(name for name in NAMES if name not in ("reference", "sglang"))
 
 
+def registered() -> dict[str, metadata.EntryPoint]:
+    """The backends of other packages. A built-in name cannot be taken."""
+    return {each.name: each for each in metadata.entry_points(group="kvconform.backends") if each.name not in NAMES}
+
+
+def with_kernels(
+    name: str,
+    device: torch.device,
+    *,
+    mode: Literal["hardware", "interpreted", "emulated"] = "hardware",
+    **kernels: Callable[..., Any],
+) -> Backend:
+    """The optimized classes over plain PyTorch kernels, of which these are replaced.
+
+    The names are the fields of `Kernels`, and those of `CompressorKernels` after `compressor_`.
+    """
+    chosen = vars(portable.KERNELS) | {f"compressor_{key}": each for key, each in vars(compressor.KERNELS).items()}
+    if unknown := kernels.keys() - chosen.keys():
+        raise ValueError(f"unknown kernel {min(unknown)!r}; there are {', '.join(chosen)}")
+    chosen |= kernels
+    planners = replace(compressor.KERNELS, **{key: chosen.pop(f"compressor_{key}") for key in vars(compressor.KERNELS)})
+    return assemble(name, replace(portable.KERNELS, **chosen), device, mode, compressor_kernels=planners)
+
+
 def load_backend(name: str, device: str | None = None) -> Backend:
-    """Gives a built-in backend, or the one at `module:attribute`. Raises BackendUnavailableError if it cannot.
+    """Gives a built-in or registered backend, or the one at `module:attribute`. Raises BackendUnavailableError.
 
     The attribute is a Backend, or a function from a `torch.device` to one. Without `device`, that is a GPU (for
     the Ascend backends, an NPU; for SGLang, any accelerator) if there is one and the CPU if not.
     The reference is always on the CPU.
     """
-    if name not in _BUILT_IN and ":" not in name:
-        raise BackendUnavailableError(f"unknown backend; use {', '.join(NAMES)} or module:attribute")
+    others = {} if name in _BUILT_IN else registered()
+    if name not in _BUILT_IN and name not in others and ":" not in name:
+        raise BackendUnavailableError(f"unknown backend; use {', '.join([*NAMES, *others])} or module:attribute")
     try:
         # The module comes first: importing it may be what registers the device with torch.
-        found = _BUILT_IN.get(name) or pkgutil.resolve_name(name)
+        found = _BUILT_IN.get(name) or (others[name].load() if name in others else pkgutil.resolve_name(name))
         chosen = _default_device(name) if device is None else _open_device(device)
         backend = found(chosen) if callable(found) else found
     except BackendUnavailableError:

@@ -59,6 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--prefill-only", action="store_true", help="one prompt at a time on the tree, with no decoding")
     add("--json", action="store_true", help="prints the figures as one JSON object")
 
+    new = command("new-backend", "Write a small package with a backend of your own")
+    new.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder; the backend takes its name")
+
     merge = command("merge", "Join the reports of a split run", "Exit 0: it passes. 1: it fails. 2: bad input.")
     merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT", help="a report's folder, or its report.json")
     merge.add_argument("--report", type=Path, required=True, metavar="DIR", help="where the joined report goes")

@@ -16,9 +16,9 @@ def outcomes(report):
 
 
 def test_a_crash_names_its_step_leaves_a_trace_and_the_run_goes_on(run_on, kvconform, tmp_path):
-    code, output, report = run_on("segfaults", cases=f"{CLEARS} or sweep/merge")
+    code, output, report = run_on("segfaults", cases=f"{CLEARS} or trace/0001")
     assert code == 1
-    assert outcomes(report) == {CLEARS: "crashed", "sweep/merge": "passed"}
+    assert outcomes(report) == {CLEARS: "crashed", "trace/0001": "passed"}
     assert re.search(r"step +1 \(shrunk from \d+ steps\): clear", output)
     assert "a crash: signal 11" in output
     assert ElementTree.parse(tmp_path / "report/junit.xml").find("testsuite").get("errors") == "1"
@@ -30,9 +30,9 @@ def test_a_crash_names_its_step_leaves_a_trace_and_the_run_goes_on(run_on, kvcon
 
 
 def test_a_hang_ends_at_the_time_limit(run_on, tmp_path):
-    code, output, report = run_on("hangs", "--time-limit", "5", cases=f"{CLEARS} or sweep/merge")
+    code, output, report = run_on("hangs", "--time-limit", "5", cases=f"{CLEARS} or trace/0001")
     assert code == 1
-    assert outcomes(report) == {CLEARS: "timed out", "sweep/merge": "passed"}
+    assert outcomes(report) == {CLEARS: "timed out", "trace/0001": "passed"}
     assert re.search(r"step +\d+: clear.*\nwhere +unruly.py", output)
     assert len(list((tmp_path / "report/traces").iterdir())) == 1
 

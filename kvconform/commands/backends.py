@@ -3,7 +3,7 @@
 import argparse
 from contextlib import closing
 
-from kvconform.backends import NAMES
+from kvconform.backends import NAMES, registered
 from kvconform.contract import BackendUnavailableError
 from kvconform.options import TIME_LIMITS
 from kvconform.worker.choice import Choice
@@ -11,7 +11,7 @@ from kvconform.worker.worker import Worker
 
 
 def main(options: argparse.Namespace) -> int:
-    for name in NAMES:
+    for name in (*NAMES, *registered()):
         choice = Choice(name, None if name == "reference" else options.device)
         try:
             with closing(Worker(choice, TIME_LIMITS["standard"])) as worker:

@@ -68,6 +68,12 @@ class Backend:
         factories, never_waits = {**self.factories, component: cls}, {**self.never_waits, component: ()}
         return replace(self, factories=factories, implementations=described, never_waits=never_waits)
 
+    def only(self, *components: str) -> "Backend":
+        """This backend with no other components."""
+        if unknown := set(components) - self.factories.keys():
+            raise ValueError(f"backend {self.name} has no {min(unknown)!r}; it has {', '.join(self.factories)}")
+        return replace(self, factories={name: self.factories[name] for name in components})
+
     def unsupported(self, config: Config) -> str | None:
         """Says why this backend does not take `config`, or gives None if it does."""
         if config.component not in self.factories:
