@@ -55,7 +55,8 @@ def _replay_on(worker: Worker, checked: Run, path: Path, failures: Path) -> int:
         return BAD_INPUT
     if outcome.failure is None:
         kept = "match" if checked.scenario.order == "exact" else "keep the safety rules"
-        print(f"{path}: {outcome.steps} steps {kept} on {describe_backend(worker.facts)}")
+        bounded = f"; {outcome.inexact_steps} of them within a bound, not bit for bit" * bool(outcome.inexact_steps)
+        print(f"{path}: {outcome.steps} steps {kept} on {describe_backend(worker.facts)}{bounded}")
         return MATCH
     lines = describe_failure(made, f"{path}:{made.calls[-1].line}", worker.facts)
     small = worker.shrink(made, SHRINK_SECONDS)
