@@ -1,6 +1,6 @@
 """The compressor's components as the engine sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,10 @@ class PlanComponent(Component):
         if observation == "state_pool":
             return rules.SAVED if isinstance(operation, op.Compress) else rules.STATE_POOL
         return rules.MARKED[index[0]] if index and not isinstance(operation, op.Gather) else operation.rule
+
+    def rules_of(self, config: Any, operation: Operation) -> Iterator[Rule]:
+        if isinstance(operation, op.Prefill):
+            yield from (rules.WRITE_ENTRY, rules.PADDING)
 
     def loosen(self, calls: Sequence[Call]) -> Sequence[Step]:
         return [as_move(call) for call in calls]

@@ -83,9 +83,11 @@ def _around_edges(config: Any) -> Iterator[tuple[int, int]]:
 
 
 def _every_alignment(config: Any) -> Iterator[tuple[int, int]]:
-    """Each start in a ring or page, with each extend length up to two past a whole one of those."""
-    period = max(ring_size(config), min(config.swa_page_size or 0, 256))
-    return ((start, length) for start in range(period) for length in range(1, period + 3))
+    """Each start in a ring or page, with each length to two past a window, and each that stops near its end."""
+    period = max(ring_size(config), config.swa_page_size or 0)
+    for start in range(period):
+        to_the_end = range(max(period - start - 5, 1), period - start + 6)
+        yield from ((start, length) for length in (*range(1, window_size(config) + 3), *to_the_end))
 
 
 def _batches(pairs: Iterable[tuple[int, int]], random: Random) -> Iterator[list[Request]]:

@@ -65,8 +65,8 @@ def cases() -> Iterator[Case]:
     for layout in ("c4-page8-ring8", "c4-page256-ring16"):
         yield _cuts_case(f"{layout}-cached-prefix", layout, 1, {}, {"cached_pages": 1})
 
-    for layout, level in zip(_SERVED, LEVELS[1:], strict=True):
-        yield Case(f"{WINDOWS.name}/traffic/{layout}", "deep", partial(_windows, layout, 512, False))
+    for layout, level, head_dim in zip(_SERVED, LEVELS[1:], (512, 128), strict=True):
+        yield Case(f"{WINDOWS.name}/traffic/{layout}", "deep", partial(_windows, layout, head_dim, False))
         yield Case(f"{WINDOWS.name}/traffic/{layout}-strided", level, partial(_windows, layout, 5, True))
 
 
