@@ -55,6 +55,8 @@ def test_every_kernel_compiles_for_sm_90_and_gfx942(monkeypatch, tmp_path):
         source = ASTSource(function, signature(args) | dict.fromkeys(constants, "constexpr"), constants)
         code = {kind: triton.compile(source, target=target).asm[kind] for kind, target in TARGETS.items()}
         assert all(code.values())
+        if function.__name__.startswith("plan_"):  # An atomic counter would leave the order of entries open.
+            assert not re.search(r"\b(?:atom|red)\.", code["ptx"])
         if args.get("scale_bits") is not None:  # Any other division, or flushed subnormals, would change bits.
             assert set(re.findall(r"\b(?:div|rcp)\.\S*f32|\S*\.ftz\S*", code["ptx"])) == {"div.rn.f32"}
 
@@ -75,6 +77,7 @@ def specialization(function, args, constants):
         ("allocator.paged/sweep/batch-sizes-page4", 1),
         ("pool.req_to_token/sweep/batch-sizes", 1),
         ("pool.req_to_token/sweep/long-runs", 1),
+        ("compressor.prefill_plan/sweep/batch-sizes-c4-page16-ring16", 1),
         ("pool.mha/sweep/batch-sizes", 4),  # K and V differ in width, and a call has one layer or all.
     ],
 )

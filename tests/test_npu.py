@@ -27,7 +27,7 @@ from kvconform.optimized.kernels import npu
 from kvconform.optimized.kernels.npu.stand_ins import StandIns
 from kvconform.optimized.mla_indexed.pool import MlaIndexedPool
 from kvconform.optimized.npu import backend as ascend
-from kvconform.optimized.npu.pools import AscendMhaPool
+from kvconform.optimized.npu.pools import AscendMhaPool, AscendMlaPool
 from kvconform.reference.backend import REFERENCE
 
 CPU = torch.device("cpu")
@@ -49,11 +49,12 @@ def install_torch_npu(monkeypatch, available):
 
 @pytest.mark.usefixtures("no_torch_npu")
 def test_a_default_run_has_both_forms_and_every_output_says_emulated(kvconform, tmp_path):
-    code, output = kvconform("run", "-k", "pool.mha/story/an-item-is-one-page", "--junitxml", "report.xml")
+    code, output = kvconform("run", "-k", "pool.mha/story/an-item-is-one-page", "--report", "out")
     assert code == 0
     assert re.search(r"npu \(emulated, cpu\): 1 passed.*\n.* _npu_reshape_and_cache \(emulated\) 1\n", output)
     assert re.search(r"npu-fia \(emulated, cpu\): 1 passed.*\n.* npu_scatter_nd_update_ \(emulated\) 2\n", output)
-    assert (tmp_path / "report.xml").read_text().count('value="emulated"') == 2
+    reports = [path for path in (tmp_path / "out").iterdir() if path.is_file()]
+    assert {path.suffix for path in reports if "emulated" in path.read_text()} == {".json", ".xml", ".html"}
     assert re.search(r"npu +can run here: emulated, cpu", kvconform("backends")[1])
     assert "match on npu (emulated, cpu)" in kvconform("replay", MHA_TRACE, "--backend", "npu")[1]
 
@@ -140,6 +141,29 @@ class TokenItems(AscendMhaPool):
         return addresses, lens, [length // self.page_size for length in item_lens]
 
 
+class ScalesInPlace(AscendMhaPool):
+    def set_kv_buffer(self, layer, loc, cache_k, cache_v, k_scale=None, v_scale=None, layer_id_override=None):
+        super().set_kv_buffer(layer, loc, cache_k.div_(k_scale), cache_v.div_(v_scale))
+
+
+class BacksUpVAsK(AscendMhaPool):
+    def get_cpu_copy(self, indices):
+        k, v = super().get_cpu_copy(indices)
+        return [k, self._v.view(*self._k.shape[:1], -1, *self._k.shape[2:])[:, indices].expand_as(v)]
+
+
+class CastsBeforeItSplits(AscendMlaPool):
+    def set_kv_buffer(self, layer, loc, cache_k, cache_v, layer_id_override=None):
+        if cache_k.dtype != self.dtype:
+            cache_k, cache_v = cache_k.to(self.dtype), cache_v.to(self.dtype)
+        super().set_kv_buffer(layer, loc, cache_k, cache_v)
+
+
+class GivesBytes(AscendMlaPool):
+    def get_kv_buffer(self, layer_id):
+        return [view.view(self.store_dtype) for view in super().get_kv_buffer(layer_id)]
+
+
 class MovesNoIndex(MlaIndexedPool):
     def move_kv_cache(self, tgt_loc, src_loc):
         for block in self._blocks[:2]:
@@ -167,6 +191,10 @@ class StateIsRope(MlaIndexedPool):
     ("faulty", "case", "rule"),
     [
         (TokenItems, "pool.mha/story/an-item-is-one-page", "pool.buffer-infos"),
+        (ScalesInPlace, "pool.mha/story/k-and-v-are-one-tensor", "call.inputs-unchanged"),
+        (BacksUpVAsK, "pool.mha/story/a-backup-keeps-a-wider-v", "pool.backup"),
+        (CastsBeforeItSplits, "pool.mla/story/whole-rows-without-cache-v-float16", "call.completes"),
+        (GivesBytes, "pool.mla/story/views-of-fp8-are-not-bytes", "pool.read"),
         (MovesNoIndex, "pool.mla_indexed/story/moves-and-backups-carry-index-k", "pool.move"),
         (IndexesLayerZero, "pool.mla_indexed/trace/0000", "pool.stray-write"),
         (DropsLastIndexRow, "pool.mla_indexed/trace/0000", "pool.index-k"),
@@ -174,12 +202,13 @@ class StateIsRope(MlaIndexedPool):
     ],
 )
 def test_a_planted_fault_is_caught_and_shrinks(faulty, case, rule):
-    parts = {"operators": StandIns(), "fia": True} if faulty is TokenItems else {"kernels": npu.kernels(StandIns())}
+    is_mha = issubclass(faulty, AscendMhaPool)
+    parts = {"operators": StandIns(), "fia": True} if is_mha else {"kernels": npu.kernels(StandIns())}
     factories = {case.partition("/")[0]: partial(faulty, device=CPU, **parts)}
     candidate = replace(load_backend("npu", "cpu"), factories=factories)
     failed = run(CASES[case].scenario(0), REFERENCE, candidate)
     assert failed.failure.rule.id == rule
-    assert len(shrink(failed, REFERENCE, candidate, seconds=60).calls) <= 2
+    assert len(shrink(failed, REFERENCE, candidate, seconds=60).calls) <= 3
 
 
 @pytest.mark.parametrize(
