@@ -127,9 +127,8 @@ def plan_prefill_kernel(
         _store(compress_row + 3, tl.where(reads, slot_1 // RATIO, request), valid)
     if total < num_compress:
         field = tl.arange(0, 4)[None, :]
-        tl.store(
-            compress_row[:, None] + field, tl.where(field == 1, 0, -1), mask=(~valid & (entry < num_compress))[:, None]
-        )
+        padding = (entry >= total) & (entry < num_compress)
+        tl.store(compress_row[:, None] + field, tl.where(field == 1, 0, -1), mask=padding[:, None])
 
     total = tl.load(write_starts + num_requests)
     valid = entry < total
@@ -147,7 +146,8 @@ def plan_prefill_kernel(
         _store(write_row, position + ragged_shift, valid)
         _store(write_row + 1, slot, valid)
     if total < num_write:
-        tl.store(write_row[:, None] + tl.arange(0, 2)[None, :], -1, mask=(~valid & (entry < num_write))[:, None])
+        padding = (entry >= total) & (entry < num_write)
+        tl.store(write_row[:, None] + tl.arange(0, 2)[None, :], -1, mask=padding[:, None])
 
 
 def plan_decode(layout: Layout, rows: Tensor, seq_lens: Tensor) -> Tensor:

@@ -167,7 +167,8 @@ def compress_kernel(
     if _sum(live.to(tl.int32), 0) > 0:
         i = tl.arange(0, WINDOW).to(tl.int64)[:, None]
         exists = live[None, :] & (seq_len[None, :] + i >= WINDOW)  # The first window of ratio 4 is half empty.
-        saved = i < (packed >> 16)[None, :]
+        buffer_len = (packed >> 16)[None, :]
+        is_old, is_new = exists & (i < buffer_len), exists & (i >= buffer_len)
         page_0, page_1 = _field(plan + entry * 4 + 2, live), _field(plan + entry * 4 + 3, live)
         page = tl.where(i < WINDOW - RATIO, page_0[None, :], page_1[None, :])
         column = i // RATIO * DIM + channel[None, :]
@@ -175,9 +176,9 @@ def compress_kernel(
         in_tokens = tokens + ((packed & 0xFFFF)[None, :] - (WINDOW - 1) + i) * tokens_row + column * tokens_column
         to_score = tl.full([1, 1], WINDOW // RATIO * DIM, tl.int64)
 
-        value = _load(in_pool, in_tokens, saved, exists, POOL_EXP, POOL_MAN, IN_EXP, IN_MAN)
+        value = _load(in_pool, in_tokens, is_old, is_new, POOL_EXP, POOL_MAN, IN_EXP, IN_MAN)
         in_pool, in_tokens = in_pool + to_score * pool_column, in_tokens + to_score * tokens_column
-        score = _load(in_pool, in_tokens, saved, exists, POOL_EXP, POOL_MAN, IN_EXP, IN_MAN)
+        score = _load(in_pool, in_tokens, is_old, is_new, POOL_EXP, POOL_MAN, IN_EXP, IN_MAN)
         score = tl.where(exists, score.to(tl.int32), -(1 << IN_MAN)).to(value.dtype)  # Minus infinity.
 
         if ape is None:
@@ -211,16 +212,16 @@ def _field(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def _load(
     in_pool: tl.tensor,
     in_tokens: tl.tensor,
-    saved: tl.tensor,
-    exists: tl.tensor,
+    is_old: tl.tensor,
+    is_new: tl.tensor,
     POOL_EXP: tl.constexpr,
     POOL_MAN: tl.constexpr,
     IN_EXP: tl.constexpr,
     IN_MAN: tl.constexpr,
 ) -> tl.tensor:
     """The bits of each element in the input's format, or 0 where there is none."""
-    old = tl.load(in_pool, mask=exists & saved, other=0)
-    new = tl.load(in_tokens, mask=exists & ~saved, other=0)
+    old = tl.load(in_pool, mask=is_old, other=0)
+    new = tl.load(in_tokens, mask=is_new, other=0)
     if POOL_MAN != IN_MAN:
         old = cast(old, None, POOL_EXP, POOL_MAN, IN_EXP, IN_MAN).to(new.dtype)
     return old | new
