@@ -11,6 +11,8 @@ from kvconform.engine.launches import Launches
 from kvconform.engine.waits import Waits
 
 _SUITE = tuple(str(Path(__file__).parent.with_name(folder)) for folder in ("engine", "conformance"))
+_INTERPRETER = str(Path("triton", "runtime", "interpreter.py"))
+"""In Triton 3.2 it copies each argument to the host."""
 
 
 class Probes:
@@ -44,7 +46,7 @@ class Probes:
     def _check_waits(self) -> None:
         EXPECTED.get(set()).add(rules.NO_WAIT.id)
         for name, frame in self.waits.seen:
-            if not frame.filename.startswith(_SUITE):
+            if not frame.filename.startswith(_SUITE) and not frame.filename.endswith(_INTERPRETER):
                 where = f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}"
                 raise BrokenRuleError(rules.NO_WAIT, Difference(where, "no wait", f"`{name}` of a device tensor"))
 

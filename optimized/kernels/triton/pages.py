@@ -108,10 +108,11 @@ def decode_kernel(
 
     request = block_range(0, BLOCK)
     live = request < num_requests
-    opens = live & ((load_index(seq_lens, seq_lens_stride, request, live) - 1) % PAGE == 0)
+    offset = (load_index(seq_lens, seq_lens_stride, request, live) - 1) % PAGE
+    opens = live & (offset == 0)
     entry = ring_start + _sum(opened_before, 0) + _cumsum(opens.to(tl.int64), 0) - 1
     page = tl.load(ring + entry % ring_len, mask=opens, other=0)
-    last = _last_slot(last_loc, last_loc_stride, mapping, request, live & ~opens, 1)
+    last = _last_slot(last_loc, last_loc_stride, mapping, request, live & (offset != 0), 1)
     tl.store(slots + request, tl.where(opens, page * PAGE, last + 1), mask=live)
 
 
