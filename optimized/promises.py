@@ -20,6 +20,7 @@ NEVER_WAITS = {
     "pool.hybrid_req_to_token": _TABLE,
     "pool.mha": _ROWS,
     "pool.mla": _ROWS,
+    "pool.mla_indexed": (*_ROWS, "set_index_k_buffer"),
     "pool.swa": (*_ROWS, *_MAP),
     "compressor.decode_plan": ("plan",),
     "compressor.prefill_plan": ("plan_on_device",),

@@ -8,14 +8,17 @@ from typing import Any, cast
 import torch
 
 from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.optimized.caches.radix import RadixCache
 from kvconform.optimized.kernels import npu
 from kvconform.optimized.kernels.npu.stand_ins import StandIns
+from kvconform.optimized.lifecycle import Lifecycle
 from kvconform.optimized.mla_indexed.pool import MlaIndexedPool
 from kvconform.optimized.npu.allocators import AscendPagedAllocator, AscendSwaAllocator
 from kvconform.optimized.npu.pools import AscendMhaPool, AscendMlaPool
 from kvconform.optimized.pools.host import HostPool
 from kvconform.optimized.pools.req_to_token import ReqToTokenPool
 from kvconform.optimized.pools.swa import SwaPool
+from kvconform.optimized.promises import NEVER_WAITS
 
 _ON_KERNELS: dict[str, Callable[..., Any]] = {
     "allocator.paged": AscendPagedAllocator,
@@ -26,8 +29,10 @@ _ON_KERNELS: dict[str, Callable[..., Any]] = {
     "pool.swa": SwaPool,
     "pool.host_mha": HostPool,
     "pool.host_mla": HostPool,
+    "cache.radix": RadixCache,
+    "lifecycle": Lifecycle,
 }
-"""The SWA pool and the host pools get their parts from the backend, and so have Ascend's layouts."""
+"""A compound component gets its parts from the backend, and so has Ascend's slots and layouts."""
 
 
 def open_npu() -> npu.Operators:
@@ -63,5 +68,6 @@ def npu_backend(device: torch.device, fia: bool = False) -> Backend:
         checks_calls=True,
         profile="sglang-0.5.19-ascend",
         follows_options=True,
+        never_waits=NEVER_WAITS,
         launches=stand_ins.calls.copy if stand_ins else dict,
     )

@@ -2,12 +2,17 @@
 
 from collections import Counter
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 _SCATTER_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool)
 _CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.int8)
+
+_one_operator: Any = wrap_torch_function(lambda _, *tensors, **named: (*tensors, *named.values()))
+"""What watches PyTorch's calls then sees one, as on an NPU, and takes no check in here for a wait."""
 
 
 class UnpromisedCallError(RuntimeError):
@@ -19,6 +24,7 @@ class StandIns:
         self.calls: Counter[str] = Counter()
         self._random = Random(0)
 
+    @_one_operator
     def npu_scatter_nd_update_(self, target: Tensor, indices: Tensor, updates: Tensor, /) -> Tensor:
         """Each row of `indices` selects a slice of `target` to replace."""
         _require(1 <= target.dim() <= 8, f"the input has {target.dim()} dimensions, not 1 to 8")
@@ -37,6 +43,7 @@ class StandIns:
         self.calls["npu_scatter_nd_update_ (emulated)"] += 1
         return target
 
+    @_one_operator
     def _npu_reshape_and_cache(
         self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
     ) -> None:
