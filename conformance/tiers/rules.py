@@ -51,3 +51,4 @@ RANKS = Rule(
     "Ranks take the minimum of all that could differ between them, in the same collectives, so their trees stay equal.",
 )
 SKIPPED = Rule("tiers.skipped-collective", "A collective that another rank skips raises RankError, and does not hang.")
+THREADS = Rule("tiers.threads", "On its own threads and streams, a cache keeps every invariant.")

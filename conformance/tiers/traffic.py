@@ -1,0 +1,150 @@
+"""Seeded traffic on pools that are too small for it, with jobs held, pages lost and another rank that lags."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from random import Random
+from typing import Any
+
+from kvconform.conformance.tiers import moves
+from kvconform.conformance.tiers import operations as op
+from kvconform.conformance.tiers.moves import Do
+from kvconform.contract.cache_configs import EVICTION_POLICIES
+from kvconform.contract.tier_config import OPTIONS, POLICIES, TieredConfig
+from kvconform.contract.tiers import LANES
+from kvconform.engine.component import Component
+from kvconform.engine.scenario import Case, Level, Move, Scenario
+
+FIRST_RULES = {name: values[1] for name, values in OPTIONS.items()}
+Weights = dict[Callable[[], Move], float]
+
+
+def small_config(page_size: int = 4, host_blocks: int = 16, **fields: Any) -> TieredConfig:
+    """The device holds 10 blocks."""
+    block = max(page_size, 4)
+    sizes = {"size": 10 * block, "host_size": host_blocks * block, "prefetch_threshold": 2 * block}
+    return TieredConfig(**{"page_size": page_size, "storage": True, **sizes, **fields})
+
+
+class Traffic:
+    def __init__(self, random: Random, config: TieredConfig) -> None:
+        self._random, self._config, self._block = random, config, max(config.page_size, 4)
+        self.prompts: list[tuple[list[int], str | None]] = []
+        for _ in range(7):
+            stem, namespace = random.choice([([], None), ([], "a"), *self.prompts])
+            path = stem[: random.randint(0, 4)] + random.choices(range(3), k=6)
+            self.prompts.append((path[: random.randint(4, 7)], namespace))
+
+    def draw(self, weights: Weights, count: int) -> list[Move]:
+        return [make() for make in self._random.choices(list(weights), list(weights.values()), k=count)]
+
+    def opening(self) -> list[Move]:
+        """Prompts that are only in storage, so that the first prefetches find something."""
+        twice = [moves.Serve(*prompt) for prompt in self.prompts[:3] for _ in range(self._hits_to_store())]
+        flush = [Do(op.Evict(self._config.size))] * (self._config.write_policy == "write_back")
+        served = [step for serve in twice for step in (serve, *flush, Do(op.CheckEvents()))]
+        return [*served, moves.Drain()] if self._config.storage else []
+
+    def _hits_to_store(self) -> int:
+        selective = self._config.write_policy == "write_through_selective"
+        return (3 if selective else 1) + (self._config.store_rule == "later_hit")
+
+    def calls(self) -> Weights:
+        """What a scheduler does, and so the same on every rank."""
+        random = self._random
+        weights: Weights = {
+            self._serve: 10,
+            lambda: moves.Read(*self._prompt()): 2,
+            moves.Unlock: 2,
+            lambda: Do(op.CheckEvents()): 9,
+            lambda: Do(op.Evict(self._amount())): 4,
+            lambda: Do(op.EvictHost(self._amount())): 2,
+        }
+        if self._config.storage:
+            weights[lambda: moves.Fetch(*self._prompt(), polls=random.randrange(3))] = 7
+            weights[lambda: moves.Progress(random.randrange(3), abort=random.random() < 0.15)] = 5
+        return weights
+
+    def mishaps(self) -> Weights:
+        """What happens to one rank alone."""
+        random = self._random
+        weights: Weights = {
+            lambda: Do(op.Hold(random.sample(LANES, random.choice([0, 1, 1, 2, 5])))): 3,
+            lambda: Do(op.Finish(random.choice(LANES), random.randint(1, 3))): 3,
+        }
+        if self._config.storage:
+            weights[lambda: Do(op.AdvanceClock(random.choice([0.25, 1, 1 + self._block / 1024, 3.5])))] = 2
+            weights[lambda: moves.LosePage(random.randrange(99), torn=random.random() < 0.3)] = 1
+            weights[lambda: Do(op.SetStorage(random.choice([None, None, None, 2]), random.random() < 0.1))] = 0.7
+        return weights
+
+    def peer(self) -> Weights:
+        random, page = self._random, self._config.page_size
+        lengths: list[Any] = ["host_room", "device_room", "stored", "found", "completed"]
+        verdicts: list[Any] = ["may_prefetch", "may_wait", "may_stop", "read_all"]
+        queues: list[Any] = [*LANES, "revokes", "releases"]
+        return {
+            lambda: Do(op.CheckEvents({name: random.randrange(2) for name in random.sample(queues, 3)})): 3,
+            lambda: Do(op.SetPeer({random.choice(lengths): self._amount() // 2 // page * page})): 0.7,
+            lambda: Do(op.SetPeer({random.choice(verdicts): 0})): 0.4,
+            lambda: Do(op.SetPeer({})): 2,
+        }
+
+    def _prompt(self) -> tuple[list[int], str | None]:
+        path, namespace = self._random.choice(self.prompts)
+        return path[: self._random.choice([9, 9, self._random.randint(1, len(path))])], namespace
+
+    def _amount(self) -> int:
+        return self._random.randrange(8 * self._block)
+
+    def _serve(self) -> Move:
+        random = self._random
+        return moves.Serve(
+            *self._prompt(),
+            load=random.random() < 0.8,
+            layers_read=random.randint(0, self._config.layer_num),
+            priority=random.randint(-1, 2),
+            chunked=random.random() < 0.1,
+            keep_lock=random.random() < 0.1,
+        )
+
+
+def _scenario(component: Component, config: TieredConfig, count: int, random: Random) -> Scenario:
+    traffic = Traffic(random, config)
+    weights = traffic.calls() | traffic.mishaps() | traffic.peer() | {moves.Restart: 0.1}
+    steps = [*traffic.opening(), *traffic.draw(weights, count), Do(op.SetPeer({})), moves.Drain()]
+    return Scenario(component, config, steps, fill=random.getrandbits(16))
+
+
+def _any_config(component: Component, random: Random) -> Scenario:
+    fields: dict[str, Any] = {name: random.choice(values) for name, values in (POLICIES | OPTIONS).items()}
+    flags = ("need_sort", "is_eagle", "separate_namespaces", "debug")
+    fields |= {name: random.random() < 0.3 for name in flags} | {"eviction_policy": random.choice(EVICTION_POLICIES)}
+    config = small_config(random.choice([1, 2, 4, 16]), random.choice([6, 12, 16, 24]), **fields)
+    return _scenario(component, config, 300, random)
+
+
+_MLA: dict[str, Any] = {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "dtype": "float8_e4m3fn"}
+_CONFIGS: dict[str, tuple[Level, TieredConfig]] = {
+    "write-through": ("standard", small_config(layout="page_first", v_head_dim=4, head_num=2, start_layer=3)),
+    "selective": (
+        "standard",
+        small_config(1, write_policy="write_through_selective", prefetch_policy="best_effort", eviction_policy="lfu"),
+    ),
+    "write-back": (
+        "standard",
+        small_config(write_policy="write_back", prefetch_policy="wait_complete", eviction_policy="priority", **_MLA),
+    ),
+    "write-back-small-host": ("standard", small_config(2, 7, write_policy="write_back", is_eagle=True, layer_num=1)),
+    "first-release": ("standard", small_config(host_blocks=24, **FIRST_RULES, separate_namespaces=True, layer_num=1)),
+    "no-storage": ("deep", small_config(16, 8, storage=False, layout="page_head", need_sort=True, dtype="float32")),
+    "split-mla": ("deep", small_config(64, layout="page_first_kv_split", layer_num=3, **_MLA)),
+    "page-first-direct": ("deep", small_config(layout="page_first_direct", dtype="bfloat16")),
+}
+
+
+def cases(component: Component) -> Iterator[Case]:
+    for name, (level, config) in _CONFIGS.items():
+        build = partial(_scenario, component, config, 90 if level == "standard" else 300)
+        yield Case(f"{component.name}/traffic/{name}", level, build)
+    for number in range(16):
+        yield Case(f"{component.name}/traffic/any-config-{number}", "deep", partial(_any_config, component))
