@@ -1,0 +1,1 @@
+"""The storage protocol, for any store and for one in a folder."""
