@@ -41,8 +41,8 @@ def cases() -> Iterator[Case]:
     for name, (config, calls) in stories.items():
         yield Case.fixed(f"story/{name}", "smoke" if name in _SMOKE else "standard", Scenario(TIERED, config, calls))
     yield from traffic.cases(TIERED)
-    for name, (level, *plan) in _LIVE.items():
-        yield Case(f"{TIERED.name}/{name}", level, partial(_live, *plan))
+    for name, (level, kind, count, config) in _LIVE.items():
+        yield Case(f"{TIERED.name}/{name}", level, partial(_live, kind, count, config))
     skipped = Scenario(TIERED, small_config(), [Do(live.SkipCollective())])
     yield Case.fixed("ranks/skipped-collective", "standard", skipped)
     yield from _illegal()

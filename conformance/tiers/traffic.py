@@ -14,7 +14,7 @@ from kvconform.contract.tiers import LANES
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Case, Level, Move, Scenario
 
-FIRST_RULES = {name: values[1] for name, values in OPTIONS.items()}
+FIRST_RULES: dict[str, Any] = {name: values[1] for name, values in OPTIONS.items()}
 Weights = dict[Callable[[], Move], float]
 
 
