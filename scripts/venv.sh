@@ -7,7 +7,7 @@ if ! cmp -s "$root/pyproject.toml" "$venv/pyproject.toml"; then
     "${PYTHON:-python3}" -m venv "$venv"
     # The torch that SGLang 0.5.19 requires. The package itself takes any from 2.7 on.
     "$venv/bin/pip" install --quiet --disable-pip-version-check torch==2.13.0
-    "$venv/bin/pip" install --quiet --disable-pip-version-check --editable "$root[triton,dev]"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --editable "$root[triton,transformers,dev]"
     cp "$root/pyproject.toml" "$venv/pyproject.toml"
 fi
 export PATH="$venv/bin:$PATH"
