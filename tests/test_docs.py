@@ -1,0 +1,34 @@
+"""The manual agrees with the code."""
+
+import re
+from pathlib import Path
+
+from kvconform import contract
+from kvconform.conformance.catalog import COMPONENTS, RULES
+from scripts import rules_page
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_rules_page_is_current_and_has_every_rule():
+    text = rules_page.PATH.read_text()
+    assert text == rules_page.page(), "run python -m scripts.rules_page"
+    assert [name for name in RULES if f"| `{name}` |" not in text] == []
+
+
+def test_every_config_is_public():
+    assert {each.config_type.__name__ for each in COMPONENTS.values()} <= set(contract.__all__)
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {file}#{anchor}"
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
