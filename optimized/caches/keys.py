@@ -32,7 +32,7 @@ class Key(NamedTuple):
     """With EAGLE, units `[a, b)` are tokens `[a, b]`. So pairs are never built, and pieces overlap by a token."""
 
     namespace: Hashable
-    data: bytes
+    data: bytes | memoryview
     length: int
     """In units, and whole pages."""
 
@@ -42,20 +42,26 @@ class KeyCodec:
         self._page_size = page_size
         self._overlap = int(is_eagle)
 
-    def read(self, key: RadixKey) -> Key:
+    def view(self, key: RadixKey) -> Key:
+        """It shares the caller's memory, so it must not outlast the call."""
         tokens = as_int64(key.token_ids)
         length = max(len(tokens) - self._overlap, 0) & -self._page_size
-        return Key((key.extra_key, key.cache_salt or None), tokens.tobytes(), length)
+        return Key((key.extra_key, key.cache_salt or None), memoryview(tokens).cast("B"), length)
 
-    def cut(self, data: bytes, start: int, end: int) -> bytes:
+    def read(self, key: RadixKey) -> Key:
+        """A copy, to keep."""
+        namespace, data, length = self.view(key)
+        return Key(namespace, bytes(data), length)
+
+    def cut(self, data: bytes | memoryview, start: int, end: int) -> bytes:
         """A copy of units `[start, end)`."""
-        return data[start * TOKEN_BYTES : (end + self._overlap) * TOKEN_BYTES]
+        return bytes(data[start * TOKEN_BYTES : (end + self._overlap) * TOKEN_BYTES])
 
     def shared(self, piece: bytes, length: int, key: Key, at: int) -> int:
         """How many units, in whole pages, a piece of `length` units has in common with the key from `at` on."""
-        if length <= key.length - at and key.data.startswith(piece, at * TOKEN_BYTES):
+        length = min(length, key.length - at)
+        theirs = memoryview(key.data)[at * TOKEN_BYTES : (at + length + self._overlap) * TOKEN_BYTES]
+        if piece.startswith(theirs):
             return length
-        count = min(length, key.length - at) + self._overlap
-        differs = np.frombuffer(piece, np.int64, count) != np.frombuffer(key.data, np.int64, count, at * TOKEN_BYTES)
-        first = int(differs.argmax())
-        return ((first if differs[first] else count) - self._overlap) & -self._page_size
+        differs = np.frombuffer(theirs, np.int64) != np.frombuffer(piece, np.int64, length + self._overlap)
+        return (int(differs.argmax()) - self._overlap) & -self._page_size

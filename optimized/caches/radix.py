@@ -26,7 +26,7 @@ FULL, WINDOW, STATES = range(3)
 
 class RadixCache(Tree):
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
-        path = list(self._walk(self._keys.read(params.key), self.root))
+        path = list(self._walk(self._keys.view(params.key), self.root))
         walked = path[-1].end if path else 0
         best = self._hit(path)
         return MatchResult(self._slots(path), best, best, best, full_kv_hit_length=walked)
@@ -50,7 +50,7 @@ class RadixCache(Tree):
         """A match or an insert has ended at this node."""
 
     def insert(self, params: InsertParams) -> InsertResult:
-        key, priority = self._keys.read(params.key), params.priority
+        key, priority = self._keys.view(params.key), params.priority
         self._check_insert(key, params)
         node = self.root
         node.priority = max(node.priority, priority)
