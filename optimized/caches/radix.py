@@ -81,8 +81,7 @@ class RadixCache(Tree):
 
     def _check_insert(self, key: Key, params: InsertParams) -> None:
         prev = params.prev_prefix_len
-        check_vectors(params.value)
-        check(params.value.numel() >= key.length, "value is shorter than the key")
+        check(check_vectors(params.value) >= key.length, "value is shorter than the key")
         check(prev >= 0 and not prev % self.page_size, "prev_prefix_len is negative or inside a page")
         if not self._debug:
             return
@@ -91,7 +90,8 @@ class RadixCache(Tree):
         matched = self._slots([node for node, _ in locked])[: sum(shared for _, shared in locked)]
         check(torch.equal(row[:prev], matched[:prev]), "the slots before prev_prefix_len are not a locked match")
         own, firsts = row[prev:].view(-1, self.page_size), row[prev :: self.page_size]
-        check_none(own != (own[:, :1] & -self.page_size) + self._offsets, own, "slot {} is out of place in its page")
+        offsets = torch.arange(self.page_size, device=self.device)
+        check_none(own != (own[:, :1] & -self.page_size) + offsets, own, "slot {} is out of place in its page")
         check_unique(firsts, "slot")
         check_none(torch.isin(firsts, self._slots(list(self.nodes()))), firsts, "the tree has slot {} already")
         if isinstance(self.token_to_kv_pool_allocator, Allocator):

@@ -25,7 +25,7 @@ class Tree(Cache):
     ) -> None:
         super().__init__(config, kernels, device, create, **parts)
         self._keys = KeyCodec(config.page_size, config.is_eagle)
-        self._offsets = torch.arange(config.page_size, device=device)
+        self._kernels = kernels
 
     def reset(self) -> None:
         super().reset()
@@ -51,16 +51,11 @@ class Tree(Cache):
 
     def _slots(self, nodes: list[Node]) -> Tensor:
         """Every slot of these nodes, in new memory."""
-        if not nodes:
-            return self._no_slots
-        if self.page_size == 1:
-            return torch.cat([node.pages for node in nodes])
-        pages = torch.cat([node.pages for node in nodes]) if len(nodes) > 1 else nodes[0].pages
-        return (pages.unsqueeze(1) + self._offsets).view(-1)
+        return self._kernels.whole_pages([node.pages for node in nodes], self.page_size) if nodes else self._no_slots
 
     def _pages(self, row: Tensor, start: int, end: int) -> Tensor:
         """What a node keeps of these positions of a row."""
-        return row[start : end : self.page_size].to(torch.int64, copy=True)
+        return self._kernels.first_slots(row, start, end, self.page_size)
 
     def _is_candidate(self, node: Node) -> bool:
         return not node.locks and not node.children
@@ -91,14 +86,14 @@ class Tree(Cache):
 
     def _split(self, lower: Node, length: int) -> Node:
         """Gives the new upper half. Both halves are copies, so evicting one returns its memory."""
-        parent, key, cut, num_pages = lower.parent, lower.key, self._keys.cut, length // self.page_size
+        parent, key, cut, pages = lower.parent, lower.key, self._keys.cut, lower.pages
         assert parent is not None
-        middle = lower.start + length
+        middle, num_pages, copy = lower.start + length, length // self.page_size, self._kernels.first_slots
         upper = self.node_type(
-            parent, lower.edge, cut(key, 0, length), lower.start, middle, lower.pages[:num_pages].clone()
+            parent, lower.edge, cut(key, 0, length), lower.start, middle, copy(pages, 0, num_pages, 1)
         )
         upper.locks, upper.hits, upper.priority, upper.created = lower.locks, lower.hits, lower.priority, lower.created
-        lower.key, lower.pages = cut(key, length, lower.end - lower.start), lower.pages[num_pages:].clone()
+        lower.key, lower.pages = cut(key, length, lower.end - lower.start), copy(pages, num_pages, pages.numel(), 1)
         lower.parent, lower.start, lower.edge = upper, middle, cut(key, length, length + self.page_size)
         parent.children[upper.edge], upper.children[lower.edge] = upper, lower
         upper.used, lower.used = self._tick(), self._tick()

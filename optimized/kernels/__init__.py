@@ -64,6 +64,12 @@ class Kernels:
     distinct_pages: Callable[[Tensor, int], Tensor]
     """`(slots, page_size)` to their int64 pages, ascending. It waits for their number, which may be 0."""
 
+    first_slots: Callable[[Tensor, int, int, int], Tensor]
+    """`(row, start, end, page_size)` to `row[start:end:page_size]` as int64, in new memory."""
+
+    whole_pages: Callable[[list[Tensor], int], Tensor]
+    """`(first_slots, page_size)` to every slot of those pages, vector after vector, in new memory."""
+
     map_keys: Callable[[Tensor, Tensor, Tensor, Tensor, int], None]
     """`(mapping, slots, places, peers, ratio)`: sets `mapping[slots[places] // ratio]` to `peers`. All are
     contiguous int64 vectors."""

@@ -70,6 +70,15 @@ def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
     return from_numpy(_without_repeats(pages))
 
 
+def first_slots(row: Tensor, start: int, end: int, page_size: int) -> Tensor:
+    return from_numpy(row.numpy()[start:end:page_size].astype(np.int64))
+
+
+def whole_pages(firsts: list[Tensor], page_size: int) -> Tensor:
+    joined = np.concatenate([each.numpy() for each in firsts])
+    return from_numpy(joined if page_size == 1 else (joined[:, None] + _offsets(page_size)).ravel())
+
+
 def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, ratio: int) -> None:
     mapping.numpy()[slots.numpy()[places.numpy()] >> (ratio.bit_length() - 1)] = peers.numpy()
 

@@ -26,12 +26,12 @@ def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | Non
     fresh = token - (plan.token_starts + room)[request]
     continued = (_last_slots(last_loc, mapping) + 1 + room)[request] + fresh
     entry = plan.page_starts[request] + (fresh >> (page_size.bit_length() - 1))
-    return torch.where(fresh < 0, continued, _first_slots(ring, entry) + (fresh & (page_size - 1)))
+    return torch.where(fresh < 0, continued, _page_starts(ring, entry) + (fresh & (page_size - 1)))
 
 
 def decode(ring: Ring, seq_lens: Tensor, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
     opens = (seq_lens - 1) & (ring.page_size - 1) == 0
-    return torch.where(opens, _first_slots(ring, opens.cumsum(0) - 1), _last_slots(last_loc, mapping) + 1)
+    return torch.where(opens, _page_starts(ring, opens.cumsum(0) - 1), _last_slots(last_loc, mapping) + 1)
 
 
 def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
@@ -49,6 +49,15 @@ def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
     return pages
 
 
+def first_slots(row: Tensor, start: int, end: int, page_size: int) -> Tensor:
+    return row[start:end:page_size].to(torch.int64, copy=True)
+
+
+def whole_pages(firsts: list[Tensor], page_size: int) -> Tensor:
+    joined = torch.cat(firsts)
+    return joined if page_size == 1 else (joined[:, None] + torch.arange(page_size, device=joined.device)).view(-1)
+
+
 def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, ratio: int) -> None:
     mapping.scatter_(0, slots[places] >> (ratio.bit_length() - 1), peers)
 
@@ -59,7 +68,7 @@ def unmap(mapping: Tensor, keys: Tensor) -> Tensor:
     return peers[peers > 0]
 
 
-def _first_slots(ring: Ring, entry: Tensor) -> Tensor:
+def _page_starts(ring: Ring, entry: Tensor) -> Tensor:
     """Any entry reads inside the ring, so tokens that open no page need no mask."""
     return ring.pages[(entry + ring.start) % len(ring.pages)] * ring.page_size
 
