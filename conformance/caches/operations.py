@@ -3,9 +3,10 @@
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 from torch import Tensor
 
 from kvconform.conformance.caches import rules
@@ -135,6 +136,18 @@ class MatchPrefix(OnKey, frozen=True):
         return result
 
 
+class MatchEveryPrefix(OnKey, frozen=True):
+    """From the longest to the shortest. It cuts a node into a chain, with no observation between the matches."""
+
+    op, rule = "match_every_prefix", rules.MATCH
+    tokens: Annotated[list[Annotated[int, Int64]], msgspec.Meta(max_length=4096)]
+
+    def run(self, subject: PrefixCache, context: Context) -> None:
+        with self.key(self.tokens) as key:
+            for length in range(len(self.tokens), 0, -context.config.page_size):
+                subject.match_prefix(MatchPrefixParams(replace(key, token_ids=key.token_ids[:length])))
+
+
 class Insert(OnKey, frozen=True):
     op, rule, returns = "insert", rules.INSERT, True
     tokens: list[Annotated[int, Int64]]
@@ -226,6 +239,6 @@ class PinnedBytes(Operation, frozen=True):
 
 
 COMMON: list[type[Operation]] = [
-    *(Alloc, Free, MatchPrefix, Insert, IncLockRef, DecLockRef),
+    *(Alloc, Free, MatchPrefix, MatchEveryPrefix, Insert, IncLockRef, DecLockRef),
     *(Evict, EvictForAlloc, PinnedBytes),
 ]

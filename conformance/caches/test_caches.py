@@ -16,6 +16,11 @@ def test_mamba_radix(conforms, backend, case):
     conforms(backend, case)
 
 
+@pytest.mark.component("cache.chunk")
+def test_chunk(conforms, backend, case):
+    conforms(backend, case)
+
+
 @pytest.mark.component("storage.page_hash")
 def test_page_hash(conforms, backend, case):
     conforms(backend, case)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvconform.conformance.lifecycle import traffic
+from kvconform.conformance.lifecycle import defects, illegal, stories, traffic
 from kvconform.conformance.lifecycle.components import LIFECYCLE
 from kvconform.engine.scenario import Case
 
@@ -10,5 +10,5 @@ COMPONENTS = [LIFECYCLE]
 
 
 def cases() -> Iterator[Case]:
-    for kind in (traffic,):
+    for kind in (stories, defects, traffic, illegal):
         yield from kind.cases()
