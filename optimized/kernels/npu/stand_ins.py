@@ -1,8 +1,9 @@
 """Ascend's two write operators on CPU tensors. They refuse every call for which the real ones promise nothing."""
 
 from collections import Counter
+from collections.abc import Callable
 from random import Random
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +12,12 @@ from torch.overrides import wrap_torch_function
 _SCATTER_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool)
 _CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.int8)
 
-_one_operator: Any = wrap_torch_function(lambda _, *tensors, **named: (*tensors, *named.values()))
-"""What watches PyTorch's calls then sees one, as on an NPU, and takes no check in here for a wait."""
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _one_operator(method: _Method) -> _Method:
+    """What watches PyTorch's calls then sees one, as on an NPU, and takes no check in here for a wait."""
+    return cast(_Method, wrap_torch_function(lambda _, *tensors, **named: (*tensors, *named.values()))(method))
 
 
 class UnpromisedCallError(RuntimeError):
