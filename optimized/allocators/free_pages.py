@@ -30,6 +30,7 @@ class FreePages:
         self._paged = paged
         self._kernels = kernels
         self._ring = torch.empty(self.capacity, dtype=torch.int64, device=device)
+        self._on_host = self._ring.numpy() if self._ring.is_cpu else None
         self.reset()
 
     def reset(self) -> None:
@@ -52,7 +53,9 @@ class FreePages:
     def take(self, num_pages: int) -> Tensor | None:
         """Every slot of the next pages."""
         start = self._claim(num_pages, num_pages)
-        return None if start is None else self._kernels.take(Ring(self._ring, start, self.page_size), num_pages)
+        if start is None:
+            return None
+        return self._kernels.take(Ring(self._ring, start, self.page_size, self._on_host), num_pages)
 
     def grow(self, batch: Batch, last_loc: Tensor, mapping: Tensor | None = None) -> Tensor | None:
         start = self._claim(batch.num_pages, batch.estimate(self._merge_rule))
@@ -60,7 +63,7 @@ class FreePages:
             return None
         if batch.num_tokens == 0:
             return self._ring.new_empty(0)
-        return batch.launch(self._kernels, Ring(self._ring, start, self.page_size), last_loc, mapping)
+        return batch.launch(self._kernels, Ring(self._ring, start, self.page_size, self._on_host), last_loc, mapping)
 
     def release(self, slots: Tensor) -> None:
         """Frees slots in any order. A paged pool waits for the device here, to learn how many pages they are."""
@@ -68,12 +71,12 @@ class FreePages:
 
     def release_pages(self, pages: Tensor) -> None:
         if count := pages.numel():
-            self._kernels.release(Ring(self._ring, self._open(count), 1), pages, 0, count)
+            self._kernels.release(Ring(self._ring, self._open(count), 1, self._on_host), pages, 0, count)
 
     def release_segment(self, slots: Tensor, start_pos: int) -> None:
         """A piece of a row has a page every `page_size` slots, so the host can count them."""
         offset, count = self._span(slots, start_pos)
-        self._kernels.release(Ring(self._ring, self._open(count), self.page_size), slots, offset, count)
+        self._kernels.release(Ring(self._ring, self._open(count), self.page_size, self._on_host), slots, offset, count)
 
     def segment_pages(self, slots: Tensor, start_pos: int) -> Tensor:
         offset, count = self._span(slots, start_pos)

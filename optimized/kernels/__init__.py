@@ -9,7 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvconform.contract.pools import Scale
@@ -21,6 +23,8 @@ class Ring(NamedTuple):
     pages: Tensor
     start: int
     page_size: int
+    on_host: NDArray[np.int64] | None = None
+    """NumPy's view of `pages`, if their owner keeps one. Making one takes longer than a small kernel does."""
 
 
 class ExtendPlan(NamedTuple):

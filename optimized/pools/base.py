@@ -86,14 +86,15 @@ class KvPool(ABC):
     def _store(self, loc: Tensor, *parts: tuple[Tensor, Tensor, Scale]) -> None:
         """Each part is `(block, rows, scale)`. All are checked before any is stored."""
         self._check_store(loc, *parts)
-        if len(loc):
+        if loc.numel():
             for block, rows, scale in parts:
                 self._kernels.store(block, loc, rows, None if rows.dtype == self.dtype else scale)
 
     def _check_store(self, loc: Tensor, *parts: tuple[Tensor, Tensor, Scale]) -> None:
         self._check_slots(loc, written=True)
         for block, rows, scale in parts:
-            shape = (len(block), len(loc), *block.shape[2:])
+            layers, _, heads, dim = block.shape
+            shape = (layers, loc.numel(), heads, dim)
             if rows.shape != shape or rows.dtype not in _DTYPES:
                 raise IllegalCallError(f"expected float rows {shape[1:]}, got {rows.dtype} {tuple(rows.shape[1:])}")
             if self._debug and scale is not None and rows.dtype != self.dtype:
@@ -102,7 +103,7 @@ class KvPool(ABC):
     def _gather(self, blocks: list[Tensor], loc: Tensor, dtype: torch.dtype) -> list[Tensor]:
         self._check_slots(loc, written=False)
         check(dtype in _DTYPES, "rows cannot be cast to that dtype")
-        if len(loc) == 0:
+        if loc.numel() == 0:
             return [block.new_empty(block[:, :0].shape, dtype=dtype) for block in blocks]
         return [self._kernels.gather(block, loc, dtype) for block in blocks]
 

@@ -57,10 +57,13 @@ class ReqToTokenPool:
         self.free_slots.extend(indices)
 
     def free(self, req: Request) -> None:
-        if req.kv.req_pool_idx is None:
+        kv = req.kv
+        if kv.req_pool_idx is None:
             raise IllegalCallError("the request holds no row")
-        self.free_rows([req.kv.req_pool_idx])
-        req.kv.req_pool_idx = None
+        if self._debug:
+            self._check_allocated([kv.req_pool_idx])
+        self.free_slots.append(kv.req_pool_idx)
+        kv.req_pool_idx = None
 
     def write(self, indices: Cells, values: Tensor) -> None:
         if self._debug:
@@ -75,28 +78,29 @@ class ReqToTokenPool:
 
     def _write_run(self, row: int, positions: slice, values: Tensor) -> None:
         check(0 <= row <= self.size, "the row is outside the table")
-        ends = (positions.start or 0, positions.stop or 0)
-        check(min(ends) >= 0 and max(ends) <= self.max_context_len, "the run is outside the row")
+        width = self.max_context_len
+        check(
+            0 <= (positions.start or 0) <= width and 0 <= (positions.stop or 0) <= width, "the run is outside the row"
+        )
         run = self.req_to_token[row, positions]
-        check_vectors(run, values)
-        if len(run):
+        if check_vectors(run, values):
             self._kernels.write_run(run, values)
 
     def _write_cells(self, rows: Tensor, positions: Tensor, values: Tensor) -> None:
-        check_vectors(rows, positions, values)
+        count = check_vectors(rows, positions, values)
         if self._debug:
             check_range(rows, 0, self.size + 1, "row")
             check_range(positions, 0, self.max_context_len, "position")
             check_unique(rows.long() * self.max_context_len + positions, "flat cell")
-        if len(rows):
+        if count:
             self._kernels.write_cells(self.req_to_token, rows, positions, values)
 
     def get_last_loc(self, req_pool_indices: Tensor, prefix_lens: Tensor) -> Tensor:
-        check_vectors(req_pool_indices, prefix_lens)
+        count = check_vectors(req_pool_indices, prefix_lens)
         if self._debug:
             check_range(req_pool_indices, 0, self.size + 1, "row")
             check_range(prefix_lens, 0, self.max_context_len + 1, "length")
-        if len(prefix_lens) == 0:
+        if count == 0:
             return prefix_lens.new_empty(0, dtype=torch.int64)
         return self._kernels.last_loc(self.req_to_token, req_pool_indices, prefix_lens)
 

@@ -21,6 +21,7 @@ KERNELS = replace(
     map_keys=pages.map_keys,
     unmap=pages.unmap,
     last_loc=table.last_loc,
+    write_cells=table.write_cells,
     store=rows.store,
     gather=rows.gather,
     move=rows.move,

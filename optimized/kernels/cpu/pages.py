@@ -18,7 +18,8 @@ def take(ring: Ring, count: int) -> Tensor:
     pages = _entries(ring, count)
     if ring.page_size == 1:
         return from_numpy(pages.copy())
-    return from_numpy(((pages * ring.page_size)[:, None] + _offsets(ring.page_size)).ravel())
+    shift, offsets = _geometry(ring.page_size)
+    return from_numpy(((pages << shift)[:, None] + offsets).ravel())
 
 
 def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
@@ -51,10 +52,11 @@ def decode(ring: Ring, seq_lens: Tensor, last_loc: Tensor, mapping: Tensor | Non
 
 
 def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
-    entries, start, page_size, pages = ring.pages.numpy(), ring.start, ring.page_size, slots.numpy()
+    tensor, start, page_size, on_host = ring
+    entries, pages = tensor.numpy() if on_host is None else on_host, slots.numpy()
     if page_size > 1:
         pages = np.concatenate([pages[:1], pages[page_size - offset :: page_size]]) if offset else pages[::page_size]
-        pages = pages >> (page_size.bit_length() - 1)
+        pages = pages >> _geometry(page_size)[0]
     before_wrap = len(entries) - start
     if count <= before_wrap:
         entries[start : start + count] = pages
@@ -63,11 +65,18 @@ def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
 
 
 def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
-    pages = slots.numpy().astype(np.int64, copy=False) >> (page_size.bit_length() - 1)
-    if page_size > 1 and len(pages) > _FEW:
+    return from_numpy(distinct(slots.numpy().astype(np.int64, copy=False) >> _geometry(page_size)[0]))
+
+
+def distinct(pages: Numbers) -> Numbers:
+    """Ascending. It may reorder its argument.
+
+    The slots of a row come page by page, so dropping the repeats of neighbours leaves little to sort.
+    """
+    if len(pages) > _FEW:
         pages = _without_repeats(pages)
     pages.sort()
-    return from_numpy(_without_repeats(pages))
+    return _without_repeats(pages) if np.count_nonzero(pages[1:] == pages[:-1]) else pages
 
 
 def first_slots(row: Tensor, start: int, end: int, page_size: int) -> Tensor:
@@ -92,10 +101,10 @@ def unmap(mapping: Tensor, keys: Tensor) -> Tensor:
 
 def _entries(ring: Ring, count: int) -> Numbers:
     """It may be a view of the ring."""
-    entries, stop = ring.pages.numpy(), ring.start + count
-    if stop <= len(entries):
-        return entries[ring.start : stop]
-    return np.concatenate([entries[ring.start :], entries[: stop - len(entries)]])
+    tensor, start, _, on_host = ring
+    entries = tensor.numpy() if on_host is None else on_host
+    wrapped = start + count - len(entries)
+    return entries[start : start + count] if wrapped <= 0 else np.concatenate([entries[start:], entries[:wrapped]])
 
 
 def _last_slots(last_loc: Tensor, mapping: Tensor | None, ratio: int) -> Numbers:
@@ -111,13 +120,14 @@ def _gaps(starts: Numbers, end: int) -> Numbers:
 
 
 def _without_repeats(pages: Numbers) -> Numbers:
-    """Drops each page that equals the one before it."""
-    first = np.empty(len(pages), dtype=bool)
-    first[:1] = True
-    np.not_equal(pages[1:], pages[:-1], out=first[1:])
+    """Drops each page that equals the one before it. There is at least one."""
+    first = np.empty(len(pages), bool)
+    first[0] = True
+    np.not_equal(pages[1:], pages[:-1], first[1:])
     return pages[first]
 
 
 @cache
-def _offsets(page_size: int) -> Numbers:
-    return np.arange(page_size, dtype=np.int64)
+def _geometry(page_size: int) -> tuple[Numbers, Numbers]:
+    """The shift from a slot to its page, and the offsets in a page. NumPy would convert a Python int at each use."""
+    return np.array(page_size.bit_length() - 1, dtype=np.int64), np.arange(page_size, dtype=np.int64)
