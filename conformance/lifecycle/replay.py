@@ -80,7 +80,7 @@ def prefill_only(
     """One prompt at a time on a tree. It gives the figures so far after each request."""
     figures, size = Figures(), config.page_size
     cache, twin = backend.create(config), reference and reference.create(config)
-    run = _timed(_prefill, backend.device, figures)
+    run = _timed(prefill, backend.device, figures)
     for line, request in requests:
         tokens = request.prompt()
         del tokens[len(tokens) // size * size :]
@@ -88,7 +88,7 @@ def prefill_only(
         with _at(f"line {line}"):
             hit, evicted, known, row = run(cache, tokens)
             if twin:
-                due_hit, due_evicted, due_known, due_row = _prefill(twin, tokens)
+                due_hit, due_evicted, due_known, due_row = prefill(twin, tokens)
                 expect(cache_rules.MATCH, "matched length", due_hit, hit)
                 expect(cache_rules.EVICT, "evicted slots", due_evicted, evicted)
                 _compare(cache_rules.FREE_ORDER, "row", *(Indices(x.long(), page_size=size) for x in (due_row, row)))
@@ -100,7 +100,7 @@ def prefill_only(
         yield figures
 
 
-def _prefill(cache: Any, tokens: "array[int]") -> tuple[int, int, int, torch.Tensor]:
+def prefill(cache: Any, tokens: "array[int]") -> tuple[int, int, int, torch.Tensor]:
     allocator, key = cache.token_to_kv_pool_allocator, RadixKey(tokens)
     match = cache.match_prefix(MatchPrefixParams(key))
     lock, hit = cache.inc_lock_ref(match.last_device_node), match.device_indices.numel()
