@@ -26,13 +26,13 @@ class Trial:
     observe: Callable[[Any], Any] = lambda result: result
     """From the call's result to all that is compared: tensors and plain values, in lists and dicts."""
     restore: Callable[[], object] | None = None
-    """Undoes the call. None if the call leaves as much work for the next round as it found."""
+    """Undoes the call, or what it left in the caches. None if it leaves the next round as much work as it found."""
     rotates: bool = False
     """It takes from one end of a queue and frees to the other, so each round gives other slots."""
     num_bytes: int = 0
     """What a plain copy of the same data would move."""
-    num_requests: int = 1
-    """Of a workload. Its time is given per request."""
+    by_indexing: Callable[[], object] | None = None
+    """The same work by plain PyTorch indexing of the pool's buffers."""
 
 
 @dataclass(frozen=True)
@@ -55,39 +55,33 @@ class Job:
         """Raises UnsupportedError if the backend lacks something. The trial is ready for its first call."""
         return self.make(backend, self.size)
 
-    def checked(self, *backends: Backend) -> list[Trial]:
-        """A trial on each backend, which has given the reference's result twice. The second shows the restore."""
-        trials = [self.on(backend) for backend in backends]
-        due: dict[str, list[Value]] = {}
-        for backend, trial in zip(backends, trials, strict=True):
-            if backend.profile not in due:
-                model = self.on(replace(REFERENCE, profile=backend.profile))
-                due[backend.profile] = [_round(model), _round(model)] if model.rotates else [_round(model)] * 2
-            for number, value in enumerate(due[backend.profile], 1):
-                if found := difference(value, _round(trial)):
-                    raise WrongResultError(
-                        f"{self.id} on {backend.name}, round {number}: {found.where or 'the result'}: "
-                        f"due {found.due}, seen {found.seen}"
-                    )
-        return trials
+    def due(self, backend: Backend) -> list[Value]:
+        """What two rounds give on the reference, by the backend's rules. The second shows the restore."""
+        model = self.on(replace(REFERENCE, profile=backend.profile))
+        return [_round(model), _round(model)] if model.rotates else [_round(model)] * 2
+
+    def checked(self, backend: Backend, due: list[Value]) -> Trial:
+        """A trial that has given these results."""
+        trial = self.on(backend)
+        for number, value in enumerate(due, 1):
+            if found := difference(value, _round(trial)):
+                where = f"{self.id} on {backend.name}, round {number}, {found.where or 'the result'}"
+                raise WrongResultError(f"{where}: due {found.due}, seen {found.seen}")
+        return trial
 
 
 def create(backend: Backend, config: Config, *operations: str, **parts: Any) -> Any:
+    require(backend, config, *operations)
+    return backend.create(config, **parts)
+
+
+def require(backend: Backend, config: Config, *operations: str) -> None:
     """`operations` are the trace operations that the job needs, if a backend might leave them out."""
     if reason := backend.unsupported(config):
         raise UnsupportedError(reason)
     for operation in operations:
         if (config.component, operation) in backend.left_out:
             raise UnsupportedError(f"backend {backend.name} leaves out {operation} of {config.component}")
-    return backend.create(config, **parts)
-
-
-def waiter(device: torch.device) -> Callable[[], object]:
-    """A call that returns when the device has done all that it was given."""
-    if device.type == "cpu":
-        return lambda: None
-    synchronize = torch.get_device_module(device).synchronize
-    return lambda: synchronize(device)
 
 
 def _round(trial: Trial) -> Value:

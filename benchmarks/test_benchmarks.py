@@ -1,15 +1,15 @@
 """One pytest-benchmark item for each job and backend."""
 
 import math
-import time
 from functools import cache
 
 import pytest
 import torch
 
 from kvconform.backends import OPTIMIZED
-from kvconform.benchmarks.job import WrongResultError, waiter
+from kvconform.benchmarks.job import WrongResultError
 from kvconform.benchmarks.jobs import JOBS
+from kvconform.benchmarks.timing import clock, waiter
 from kvconform.contract import BackendUnavailableError
 from kvconform.engine.errors import UnsupportedError
 from kvconform.worker.choice import Choice, choices
@@ -36,7 +36,7 @@ def test_speed(benchmark, pytestconfig, choice, job):
     if backend.mode != "hardware" and benchmark.enabled:
         pytest.skip(f"{choice.name} is {backend.mode} here, so it is not timed; --benchmark-disable checks its results")
     try:
-        (trial,) = job.checked(backend)
+        trial = job.checked(backend, job.due(backend))
     except UnsupportedError as error:
         pytest.skip(f"unsupported: {error}")
     except WrongResultError as error:
@@ -54,9 +54,10 @@ def test_speed(benchmark, pytestconfig, choice, job):
 
     benchmark.group = job.id.partition("/")[0]
     benchmark.extra_info.update(work=str(job), device=str(backend.device), threads=torch.get_num_threads())
-    started = time.process_time() if backend.device.type == "cpu" else time.perf_counter()
+    now = clock(backend.device)
+    started = now()
     call()
     restore()
-    seconds = (time.process_time() if backend.device.type == "cpu" else time.perf_counter()) - started
+    seconds = now() - started
     rounds = math.ceil(float(pytestconfig.option.benchmark_max_time) / max(seconds, 1e-5))
     benchmark.pedantic(call, setup=restore, rounds=max(rounds, pytestconfig.option.benchmark_min_rounds))

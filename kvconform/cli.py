@@ -7,17 +7,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvconform import __version__
-from kvconform.options import add_backend_options, add_run_options
+from kvconform.options import add_backend_options, add_choice_options, add_compare_options, add_run_options
+
+_SUITES = {"run": "conformance", "bench": "benchmarks"}
+"""The commands that are pytest on a folder of the package."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
     options, rest = parser.parse_known_args(words)
-    if rest and options.command != "run":
+    if rest and options.command not in _SUITES:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     sys.path.append(str(Path.cwd()))  # For `--backend module:attribute` with a module in this folder.
-    if options.command == "run":
-        return _run(words[1:])
+    if options.command in _SUITES:
+        return _run(_SUITES[options.command], words[1:])
     return int(pkgutil.resolve_name(f"kvconform.commands.{options.command.replace('-', '_')}:main")(options))
 
 
@@ -62,17 +65,25 @@ def _parser() -> argparse.ArgumentParser:
     new = command("new-backend", "Write a small package with a backend of your own")
     new.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder; the backend takes its name")
 
+    bench = command("bench", "Time a backend", "The options of pytest and pytest-benchmark all work too.")
+    add_choice_options(bench.add_argument, "every optimized one that runs on hardware here")
+
+    compare = command(
+        "compare", "Time a backend beside SGLang", "Exit 0: no target is missed. 1: one is. 2: bad input."
+    )
+    add_compare_options(compare.add_argument)
+
     merge = command("merge", "Join the reports of a split run", "Exit 0: it passes. 1: it fails. 2: bad input.")
     merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT", help="a report's folder, or its report.json")
     merge.add_argument("--report", type=Path, required=True, metavar="DIR", help="where the joined report goes")
     return parser
 
 
-def _run(words: list[str]) -> int:
+def _run(folder: str, words: list[str]) -> int:
     import pytest
 
     package = Path(__file__).parent
-    suite = package / "conformance"
+    suite = package / folder
     # Its own settings and root: the folder's pytest files play no part, and node ids are those of a checkout.
     settings = ["-c", str(suite / "run.ini"), "--rootdir", str(package), "-p", "kvconform.plugin"]
     return int(pytest.main([str(suite), *settings, *words]))

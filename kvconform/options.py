@@ -8,7 +8,7 @@ from pathlib import Path
 TIME_LIMITS = {"smoke": 120.0, "standard": 120.0, "deep": 1200.0}
 
 
-def add_backend_options(add: Callable[..., object], default: str) -> None:
+def add_choice_options(add: Callable[..., object], default: str) -> None:
     add(
         "--backend",
         action="append",
@@ -25,6 +25,10 @@ def add_backend_options(add: Callable[..., object], default: str) -> None:
         metavar="COMPONENT=module:Class",
         help="replaces one class of the backend, which is then sglang by default; repeatable",
     )
+
+
+def add_backend_options(add: Callable[..., object], default: str) -> None:
+    add_choice_options(add, default)
     add(
         "--time-limit",
         type=_seconds,
@@ -44,6 +48,23 @@ def add_run_options(add: Callable[..., object]) -> None:
     add("--waivers", type=Path, metavar="FILE", help="a TOML file of known failures")
     add("--shard", type=_shard, metavar="K/N", help="runs the Kth of N parts; `kvconform merge` joins their reports")
     add("--report", type=Path, metavar="DIR", help="writes report.json, junit.xml, report.html and traces there")
+
+
+def add_compare_options(add: Callable[..., object]) -> None:
+    add("--backend", metavar="NAME", help="the one that is judged (default: triton on a GPU, else torch)")
+    add("--against", default="sglang", metavar="NAME", help="another backend, or none (default: sglang)")
+    add("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
+    add("--targets", choices=("cpu", "gpu"), help="which targets hold (default: those of the device)")
+    add("--workload", type=Path, metavar="FILE", help="a Mooncake-format file to replay (default: a synthetic one)")
+    add("--only", action="append", default=[], metavar="TEXT", help="runs the jobs with this in their id; repeatable")
+    add("--seconds", type=_seconds, default=0.15, help="of rounds, for each time (default: 0.15)")
+    add(
+        "--out",
+        type=Path,
+        default=Path("kvconform-speed"),
+        metavar="DIR",
+        help="for the tables and the plot (default: %(default)s)",
+    )
 
 
 def time_limit(options: argparse.Namespace, level: str) -> float | None:

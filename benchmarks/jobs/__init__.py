@@ -1,5 +1,6 @@
-"""Every job, by id. Each module of this package lists its own in `JOBS`."""
+"""Every job, by id. Each family lists its own in `JOBS`."""
 
-from kvconform.benchmarks.jobs import allocators, caches, compressor, pools, tables
+from kvconform.benchmarks.jobs import allocators, caches, compressor, packed_pools, pools, tables, workloads
 
-JOBS = {job.id: job for family in (allocators, tables, pools, compressor, caches) for job in family.JOBS}
+_FAMILIES = (allocators, tables, pools, packed_pools, compressor, caches, workloads)
+JOBS = {job.id: job for family in _FAMILIES for job in family.JOBS}

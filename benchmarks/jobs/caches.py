@@ -12,6 +12,8 @@ from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.contract import Backend
 from kvconform.contract.cache_configs import CacheConfig, MambaRadixConfig, PageHashConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
+from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tiers import InitLoadBackParams
 
 PAGE, KEY_TOKENS = 64, 1024
 
@@ -95,13 +97,36 @@ def _evict(sized: Callable[[int], CacheConfig], backend: Backend, size: int) -> 
     return Trial(lambda: [evict().num_tokens_evicted for _ in range(size // 2)], tree.sizes, tree.refill)
 
 
+def _through_host(backend: Backend, size: int) -> Trial:
+    """Its rows are small, so the time is that of the cache and its threads."""
+    slots = 2 * size * KEY_TOKENS
+    tree = _Tree(TieredConfig(size=slots, host_size=slots, page_size=PAGE), backend, size)
+    cache = tree.cache
+
+    def settle() -> None:
+        cache.wait_for_transfers()
+        cache.check_hicache_events()
+
+    def call() -> list[Any]:
+        found: list[Any] = tree.insert()
+        settle()
+        found.append(cache.evict(EvictParams(slots)).num_tokens_evicted)
+        for key in tree.keys:
+            match = cache.match_prefix(MatchPrefixParams(key))
+            found.append(cache.init_load_back(InitLoadBackParams(match.best_match_node, match.host_hit_length))[0])
+        settle()
+        return found
+
+    return Trial(call, tree.sizes, tree.empty)
+
+
 def _hash(backend: Backend, size: int) -> Trial:
     return Trial(partial(create(backend, PageHashConfig(page_size=PAGE)).hash_pages, array("q", range(size))))
 
 
 JOBS = [
     *(
-        Job(f"{component}/{name}", work, 256, partial(make, sized))
+        Job(f"{component}/{name}", work, 128, partial(make, sized))
         for component, sized in TREES.items()
         for name, work, make in [
             ("insert", "insert {} keys of 1,024 tokens", _insert),
@@ -109,5 +134,6 @@ JOBS = [
             ("evict", "evict half of {} keys, one by one", _evict),
         ]
     ),
+    Job("cache.tiered/round-trip", "insert {} keys, evict them to the host, load them back", 16, _through_host),
     Job("storage.page_hash/pages", "hash {} tokens, page 64", 16384, _hash),
 ]

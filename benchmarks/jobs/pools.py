@@ -1,7 +1,8 @@
 """KV rows into a pool, out of it, within it, and to the host and back."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.benchmarks.jobs.inputs import floats, scattered_slots
+from kvconform.benchmarks.timing import cache_sweep
 from kvconform.contract import Backend, MhaConfig, MlaConfig
 from kvconform.contract.configs import KvPoolConfig
 from kvconform.contract.host_pools import HostMhaConfig, HostMlaConfig
+from kvconform.engine.tensors import bits
 
 PAGE = 16
 LAYERS = 4
@@ -59,19 +62,37 @@ class Filled:
             self.rows = [rows.roll(1, 0) for rows in self.rows]
         return self
 
-    def content(self, result: object = None) -> list[Tensor]:
-        """By slot, whatever the layout. Page 0 is padding."""
-        if self._model is LLAMA:
-            buffers = [buffer for layer_id in self._layers for buffer in self.pool.get_kv_buffer(layer_id)]
-            return [buffer.reshape(-1, *self._model.parts[0])[PAGE:] for buffer in buffers]
-        slots = torch.arange(PAGE, PAGE + self.pool.size, device=self.slots.device)
-        layers = [SimpleNamespace(layer_id=layer_id) for layer_id in self._layers]
-        return [part for layer in layers for part in self.pool.get_mla_kv_buffer(layer, slots)]
+    @cached_property
+    def buffers(self) -> list[Tensor]:
+        """Views by slot, whatever the layout. MLA's value is a part of its key, unless the pool keeps them apart."""
+        pairs = [self.pool.get_kv_buffer(layer_id) for layer_id in self._layers]
+        joined = pairs[0][0].shape[-1] > self._model.parts[0][1]
+        return [each.view(self.pool.size + PAGE, -1) for pair in pairs for each in pair[: 1 if joined else 2]]
+
+    def content(self, result: object = None) -> Tensor:
+        """Without the padding page."""
+        return torch.cat([bits(buffer)[PAGE:] for buffer in self.buffers], dim=1)
+
+    def store_by_indexing(self) -> Callable[[], None]:
+        rows = [buffer[self.spare] for buffer in self.buffers]
+
+        def call() -> None:
+            for buffer, some in zip(self.buffers, rows, strict=True):
+                buffer[self.slots] = some
+
+        return call
+
+    def gather_by_indexing(self) -> list[Tensor]:
+        return [buffer[self.slots] for buffer in self.buffers]
+
+    def move_by_indexing(self) -> None:
+        for buffer in self.buffers:
+            buffer[self.spare] = buffer[self.slots]
 
 
 def _store(model: Model, backend: Backend, size: int) -> Trial:
     kv = Filled(model, backend, size)
-    return Trial(kv.store_call(0), kv.content, num_bytes=kv.num_bytes)
+    return Trial(kv.store_call(0), kv.content, num_bytes=kv.num_bytes, by_indexing=kv.store_by_indexing())
 
 
 def _store_fp8(backend: Backend, size: int) -> Trial:
@@ -88,14 +109,15 @@ def _store_parts(backend: Backend, size: int) -> Trial:
 
 def _gather_parts(backend: Backend, size: int) -> Trial:
     kv = Filled(DEEPSEEK, backend, size).fill()
-    return Trial(partial(kv.pool.get_mla_kv_buffer, SimpleNamespace(layer_id=0), kv.slots), num_bytes=kv.num_bytes)
+    call = partial(kv.pool.get_mla_kv_buffer, SimpleNamespace(layer_id=0), kv.slots)
+    return Trial(call, num_bytes=kv.num_bytes, by_indexing=kv.gather_by_indexing)
 
 
 def _gather(model: Model, backend: Backend, size: int) -> Trial:
     """A snapshot's form is the pool's own, so it is read by loading it into other slots."""
     kv = Filled(model, backend, size).fill()
 
-    def observe(snapshot: Any) -> list[Tensor]:
+    def observe(snapshot: Any) -> Tensor:
         kv.pool.load_cpu_copy(snapshot, kv.spare)
         return kv.content()
 
@@ -104,7 +126,8 @@ def _gather(model: Model, backend: Backend, size: int) -> Trial:
 
 def _move(model: Model, backend: Backend, size: int) -> Trial:
     kv = Filled(model, backend, size, LAYERS).fill()
-    return Trial(partial(kv.pool.move_kv_cache, kv.spare, kv.slots), kv.content, num_bytes=kv.num_bytes)
+    call = partial(kv.pool.move_kv_cache, kv.spare, kv.slots)
+    return Trial(call, kv.content, num_bytes=kv.num_bytes, by_indexing=kv.move_by_indexing)
 
 
 def _transfer(model: Model, backend: Backend, size: int, load: bool) -> Trial:
@@ -136,23 +159,30 @@ def _host_alloc_and_free(backend: Backend, size: int) -> Trial:
     return Trial(call, lambda slots: [slots, host.available_size()], rotates=True)
 
 
+def cold(make: Callable[..., Trial], *arguments: Any, **options: Any) -> Callable[[Backend, int], Trial]:
+    """Each round of this job finds none of its data in a cache."""
+    return lambda backend, size: replace(
+        make(*arguments, backend, size, **options), restore=cache_sweep(backend.device)
+    )
+
+
 def _jobs(kind: str, model: Model) -> list[Job]:
     tokens, layers = f"{{}} tokens of {model.name}", f"{LAYERS} layers"
     return [
-        Job(f"pool.{kind}/store", f"store {tokens}", 4096, partial(_store, model)),
-        Job(f"pool.{kind}/store-decode", f"store {tokens}", 64, partial(_store, model)),
-        Job(f"pool.{kind}/gather", f"copy {tokens} to the host", 4096, partial(_gather, model)),
-        Job(f"pool.{kind}/move", f"move {tokens}, {layers}", 1024, partial(_move, model)),
-        Job(f"pool.host_{kind}/backup", f"back up {tokens}, {layers}", 1024, partial(_transfer, model, load=False)),
-        Job(f"pool.host_{kind}/load", f"load {tokens}, {layers}", 1024, partial(_transfer, model, load=True)),
+        Job(f"pool.{kind}/store", f"store {tokens}", 4096, cold(_store, model)),
+        Job(f"pool.{kind}/store-decode", f"store {tokens}", 64, lambda *on: replace(_store(model, *on), num_bytes=0)),
+        Job(f"pool.{kind}/gather", f"copy {tokens} to the host", 4096, cold(_gather, model)),
+        Job(f"pool.{kind}/move", f"move {tokens}, {layers}", 1024, cold(_move, model)),
+        Job(f"pool.host_{kind}/backup", f"back up {tokens}, {layers}", 1024, cold(_transfer, model, load=False)),
+        Job(f"pool.host_{kind}/load", f"load {tokens}, {layers}", 1024, cold(_transfer, model, load=True)),
     ]
 
 
 JOBS = [
     *_jobs("mha", LLAMA),
-    Job("pool.mha/store-fp8", "scale, cast and store {} tokens of Llama-3-8B", 1024, _store_fp8),
+    Job("pool.mha/store-fp8", "scale, cast and store {} tokens of Llama-3-8B", 1024, cold(_store_fp8)),
     Job("pool.host_mha/alloc-free", "allocate and free {}, pool of 2^18", 512, _host_alloc_and_free),
     *_jobs("mla", DEEPSEEK),
-    Job("pool.mla/store-parts", "store {} tokens of DeepSeek-V3, latent and rope apart", 4096, _store_parts),
-    Job("pool.mla/gather-parts", "gather {} tokens of DeepSeek-V3, latent and rope apart", 4096, _gather_parts),
+    Job("pool.mla/store-parts", "store {} tokens of DeepSeek-V3, latent and rope apart", 4096, cold(_store_parts)),
+    Job("pool.mla/gather-parts", "gather {} tokens of DeepSeek-V3, latent and rope apart", 4096, cold(_gather_parts)),
 ]

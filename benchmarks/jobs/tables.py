@@ -5,19 +5,32 @@ from typing import Any
 
 import torch
 
+from kvconform.adapters.sglang.part import real
 from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.benchmarks.jobs.inputs import lengths, scattered_slots
 from kvconform.contract import Backend, ReqToTokenConfig
 from kvconform.contract.mamba import HybridReqToTokenConfig
-from kvconform.contract.requests import Req
+from kvconform.contract.requests import Req, ReqKv
 
 CONTEXT = 2048
+
+
+class _Kv(ReqKv):
+    """With these, SGLang's own table takes the request. So its adapter's time is not counted as SGLang's."""
+
+    @property
+    def holds_kv(self) -> bool:
+        return self.req_pool_idx is not None
+
+    @property
+    def holds_mamba(self) -> bool:
+        return self.mamba_pool_idx is not None
 
 
 def _admit(backend: Backend, size: int, hybrid: bool) -> Trial:
     sizes: dict[str, Any] = {"size": 4 * size, "max_context_len": 16}
     config = HybridReqToTokenConfig(**sizes, mamba_size=4 * size) if hybrid else ReqToTokenConfig(**sizes)
-    table, reqs = create(backend, config), [Req([0]) for _ in range(size)]
+    table, reqs = real(create(backend, config)), [Req([0], kv=_Kv()) for _ in range(size)]
 
     def call() -> list[int]:
         rows: list[int] = table.alloc(reqs)
@@ -36,7 +49,7 @@ def _admit(backend: Backend, size: int, hybrid: bool) -> Trial:
 def _write_run(backend: Backend, size: int) -> Trial:
     table = create(backend, ReqToTokenConfig(size=2, max_context_len=2 * size))
     slots = scattered_slots(size, 1 << 20, 16).to(backend.device)
-    return Trial(partial(table.write, (1, slice(size, 2 * size)), slots), lambda _: table.req_to_token)
+    return Trial(partial(real(table).write, (1, slice(size, 2 * size)), slots), lambda _: table.req_to_token)
 
 
 def _cells(backend: Backend, size: int, read: bool) -> Trial:
@@ -45,7 +58,9 @@ def _cells(backend: Backend, size: int, read: bool) -> Trial:
         scattered_slots(size, size, 1).to(backend.device),
         lengths(0, CONTEXT - 1, size).to(backend.device),
     )
-    write = partial(table.write, (rows, positions), scattered_slots(size, 1 << 16, 1).to(backend.device, torch.int32))
+    write = partial(
+        real(table).write, (rows, positions), scattered_slots(size, 1 << 16, 1).to(backend.device, torch.int32)
+    )
     if not read:
         return Trial(write, lambda _: table.req_to_token)
     write()

@@ -1,0 +1,55 @@
+"""The targets of the backend torch on one thread of a CPU, against SGLang 0.5.19."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+from kvconform.benchmarks.compare.plot import Line
+from kvconform.benchmarks.compare.pool_sizes import POWERS
+from kvconform.benchmarks.compare.session import GROWTH, Session
+from kvconform.benchmarks.compare.text import Target, all_of, duration, faster, times
+from kvconform.benchmarks.compare.workload import POOL_POWER, Replay
+
+_SPEEDUPS = {
+    "allocator.token/alloc-free": 50,
+    "allocator.paged/alloc-free": 10,
+    "allocator.paged/extend": 100,
+    "pool.mha/store": 1,
+    "pool.mha/gather": 1,
+    "pool.mla/store": 1,
+    "pool.mla/gather": 1,
+}
+_REPLAY_SPEEDUP = 5
+_MOST_BY_POOL_SIZE, _MOST_BY_WORK, _HELP_SECONDS = 1.5, 12, 0.5
+
+
+def targets(session: Session, lines: list[Line], replay: Replay | None) -> Iterator[Target]:
+    races = session.races
+    for name, least in _SPEEDUPS.items():
+        if name in races:
+            yield faster(f"`{name}`", least, races[name].own, races[name].rival)
+    if replay:
+        work = f"a request of {replay.name} ({replay.num_requests:,} in all), prefill only, pool of 2^{POOL_POWER}"
+        yield faster(work, _REPLAY_SPEEDUP, replay.own, replay.rival)
+    for line in lines:
+        if not line.is_rival:
+            growth, most = line.seconds[POWERS[-1]] / line.seconds[POWERS[0]], _MOST_BY_POOL_SIZE
+            work = f"{line.label}: a pool of 2^{POWERS[-1]} against one of 2^{POWERS[0]}"
+            yield Target(work, f"at most {most}x the time", times(growth), growth <= most)
+    others = {name: race.speedup for name, race in races.items() if race.speedup and name not in _SPEEDUPS}
+    yield all_of("every other job that both run", "faster", {name: (times(x), x > 1) for name, x in others.items()})
+    for at, what in enumerate(("time", "peak memory")):
+        grown = {name: race.growth[at] for name, race in races.items() if race.growth}
+        outcomes = {name: (times(x), x <= _MOST_BY_WORK) for name, x in grown.items()}
+        yield all_of(f"{what} of every job at {GROWTH} times its size", f"at most {_MOST_BY_WORK}x", outcomes)
+    seconds = min(_time_help() for _ in range(3))
+    yield Target(
+        "`kvconform --help`, wall time", f"under {_HELP_SECONDS} s", duration(seconds), seconds < _HELP_SECONDS
+    )
+
+
+def _time_help() -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "kvconform", "--help"], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start

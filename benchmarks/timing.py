@@ -1,0 +1,88 @@
+"""Time and peak memory of a trial."""
+
+import math
+import os
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+
+import torch
+
+from kvconform.benchmarks.job import Trial
+
+_PASSES = 3
+_SWEEP_BYTES = 1 << 27
+_SHORTEST_ROUND = 1e-4
+"""In seconds. Shorter calls are repeated within a round if they need no restore, so that the clock costs little."""
+
+
+def waiter(device: torch.device) -> Callable[[], object]:
+    """A call that returns when the device has done all that it was given."""
+    if device.type == "cpu":
+        return lambda: None
+    synchronize = torch.get_device_module(device).synchronize
+    return lambda: synchronize(device)
+
+
+def clock(device: torch.device) -> Callable[[], float]:
+    """On a CPU it stands still while other programs have the core."""
+    return time.process_time if device.type == "cpu" else time.perf_counter
+
+
+def least_times(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[float]:
+    """For each trial the least time of a call, out of rounds that take about `seconds` with their restores.
+
+    The trials take turns, so a slow spell of the machine falls on all of them.
+    """
+    now, wait = clock(device), waiter(device)
+    least = [math.inf] * len(trials)
+    for _ in range(_PASSES):
+        for at, trial in enumerate(trials):
+            stop = now() + seconds / _PASSES
+            while True:
+                calls = range(1 if trial.restore else 1 + int(_SHORTEST_ROUND / least[at]))
+                wait()
+                start = now()
+                for _ in calls:
+                    trial.call()
+                    wait()
+                least[at] = min(least[at], max(now() - start, 1e-9) / len(calls))
+                if trial.restore:
+                    trial.restore()
+                if now() >= stop:
+                    break
+    return least
+
+
+def peak_bytes(trial: Trial) -> int:
+    """The most host memory that one call adds: the peak of Python and NumPy, plus that of PyTorch."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        tracemalloc.start()
+        try:
+            trial.call()
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    if trial.restore:
+        trial.restore()
+    events = sorted((each for each in profile.kineto_results.events() if each.name() == "[memory]"), key=_start)
+    return peak + max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def _start(event: torch._C._autograd._KinetoEvent) -> int:
+    return event.start_ns()
+
+
+@cache
+def cache_sweep(device: torch.device) -> Callable[[], object]:
+    """A call that reads enough to push all else out of the device's caches. A server's pool is never in them."""
+    return torch.ones(_SWEEP_BYTES // 4, dtype=torch.int32, device=device).amax
+
+
+def plain_copy(trial: Trial, device: torch.device) -> Trial:
+    """Of the trial's bytes, between two buffers that exist already."""
+    source, target = torch.ones(2, trial.num_bytes, dtype=torch.uint8, device=device)
+    return Trial(lambda: target.copy_(source), restore=trial.restore)
