@@ -85,7 +85,7 @@ def first_slots(row: Tensor, start: int, end: int, page_size: int) -> Tensor:
 
 def whole_pages(firsts: list[Tensor], page_size: int) -> Tensor:
     joined = np.concatenate([each.numpy() for each in firsts])
-    return from_numpy(joined if page_size == 1 else (joined[:, None] + _offsets(page_size)).ravel())
+    return from_numpy(joined if page_size == 1 else (joined[:, None] + _geometry(page_size)[1]).ravel())
 
 
 def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, ratio: int) -> None:
