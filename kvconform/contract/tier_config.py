@@ -4,6 +4,7 @@ from typing import Any
 
 from kvconform.contract.cache_configs import CacheConfig, PageHashConfig
 from kvconform.contract.configs import Config, DtypeName
+from kvconform.contract.errors import IllegalCallError
 from kvconform.contract.host_pools import HostConfig, HostMhaConfig, HostMlaConfig
 
 POLICIES = {
@@ -83,3 +84,24 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
             return shared | {"kv_lora_rank": self.kv_lora_rank, "qk_rope_head_dim": self.qk_rope_head_dim}
         v_head_dim = self.head_dim if self.v_head_dim is None else self.v_head_dim
         return shared | {"head_num": self.head_num, "head_dim": self.head_dim, "v_head_dim": v_head_dim}
+
+
+def check_device_pool(host: HostConfig, pool: Any) -> None:
+    """A host pool that was sized for another device pool would copy only a part of each slot."""
+    if pool is None:
+        raise IllegalCallError("the allocator was built without a kvcache")
+    key, value = pool.get_kv_buffer(pool.start_layer)
+    found = {name: getattr(pool, name) for name in ("size", "page_size", "layer_num", "start_layer")}
+    found["dtype"] = str(pool.dtype).removeprefix("torch.")
+    due = {name: getattr(host, name) for name in found}
+    if isinstance(host, HostMhaConfig):
+        found |= {"head_num": key.shape[-2], "head_dim": key.shape[-1], "v_head_dim": value.shape[-1]}
+        due |= {"head_num": host.head_num, "head_dim": host.head_dim, "v_head_dim": host.v_head_dim or host.head_dim}
+    else:
+        apart = key.shape[-1] == host.kv_lora_rank  # The key is the latent part alone, and the value the rope part.
+        latent, rope = (key.shape[-1], value.shape[-1]) if apart else (value.shape[-1], key.shape[-1] - value.shape[-1])
+        found |= {"kv_lora_rank": latent, "qk_rope_head_dim": rope}
+        due |= {"kv_lora_rank": host.kv_lora_rank, "qk_rope_head_dim": host.qk_rope_head_dim}
+    for name in due:
+        if found[name] != due[name]:
+            raise IllegalCallError(f"the allocator's kvcache has {name} {found[name]}, and the config {due[name]}")

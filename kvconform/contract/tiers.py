@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvconform.contract.caches import PrefixCache
 from kvconform.contract.host_pools import HostPool
+from kvconform.contract.lifecycle import HostRetraction
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -63,7 +64,7 @@ class TieredNodeInfo(NamedTuple):
     """Only the `store_rule` "later_hit" marks nodes."""
 
 
-class TieredCache(PrefixCache, Protocol):
+class TieredCache(PrefixCache, HostRetraction, Protocol):
     """A tree whose nodes may also live in a host pool, over an optional store. Only one thread may call it.
 
     Its factory also takes these, all optional: `store=` (a PageStore) together with `model=` (a name for the

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 
 from kvconform.contract.stores import PageStore, Scope, StoreConfig
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tier_config import TieredConfig, check_device_pool
 from kvconform.contract.tiers import Background, Ranks
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.tiers.prefetch import Prefetcher
 from kvconform.optimized.tiers.ranks import Group
+from kvconform.optimized.tiers.retraction import Retracting
 from kvconform.optimized.tiers.stores import MemoryStore
 from kvconform.optimized.tiers.threads import LayerCounter, Queue, Threads
 
 
-class TieredCache(Prefetcher):
+class TieredCache(Retracting, Prefetcher):
     def __init__(
         self,
         config: TieredConfig,
@@ -41,7 +42,7 @@ class TieredCache(Prefetcher):
             self.host_pool = create(config.host_pool())
             allocator = create(config.allocator(), kvcache=self.host_pool.device_pool)
         else:
-            check(allocator.get_kvcache() is not None, "the allocator was built without a kvcache")
+            check_device_pool(config.host_pool(), allocator.get_kvcache())
             self.host_pool = create(config.host_pool(), device_pool=allocator.get_kvcache())
         self._ranks, self._background, self._clock = ranks or Group(group), background or Threads(device), clock
         self._store = MemoryStore(StoreConfig(), kernels, device) if store is None else store
@@ -49,7 +50,7 @@ class TieredCache(Prefetcher):
         self._hasher = create(config.page_hash())
         hits = 3 if config.selective_rule == "three_hits" else 2
         self._write_threshold = hits if config.write_policy == "write_through_selective" else 1
-        self._queues, self._layers = {}, LayerCounter()
+        self._queues, self._layers, self._pools = {}, LayerCounter(), (self.host_pool,)
         parts = {"token_to_kv_pool_allocator": allocator, "req_to_token_pool": req_to_token_pool}
         super().__init__(config, kernels, device, create, **parts)
         self.host_pool.device_pool.register_layer_transfer_counter(self._layers)
@@ -57,7 +58,6 @@ class TieredCache(Prefetcher):
     def reset(self) -> None:
         self.wait_for_transfers()
         super().reset()
-        self.host_pool.clear()
         on_storage = ("hits", "revokes", "reads", "backups") if self._slots_first else ("hits", "reads", "backups")
         self._queues = {name: Queue() for name in ("writes", "loads", *(on_storage if self.config.storage else ()))}
         self._layers.jobs = ()
@@ -76,3 +76,9 @@ class TieredCache(Prefetcher):
             queue.handle(agreed[name])
         if count := agreed.get("releases"):
             self.host_pool.free(self._host_slots(np.array([self._releases.popleft() for _ in range(count)])))
+
+    def _make_room_to_retract(self, *lengths: int) -> bool:
+        if self._reclaim_host(lengths[0]) < lengths[0]:
+            return False
+        self._layers.wait_until(self.host_pool.layer_num - 1)
+        return True

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
+from kvconform.contract.host_pools import HostPool
 from kvconform.contract.stores import PageStore, StoreConfig
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tier_config import TieredConfig, check_device_pool
 from kvconform.contract.tiers import Background, Ranks
 from kvconform.reference.indices import require
 from kvconform.reference.tiers.parts import AtOnce, GroupRanks, OneRank
 from kvconform.reference.tiers.prefetch import Prefetching
+from kvconform.reference.tiers.retraction import Retraction
 from kvconform.reference.tiers.stores import MemoryStore
 
 
-class TieredCache(Prefetching):
+class TieredCache(Retraction, Prefetching):
     def __init__(
         self,
         config: TieredConfig,
@@ -31,7 +33,8 @@ class TieredCache(Prefetching):
         require(store is None or config.storage, "a store needs `storage` on in the config")
         require(store is None or model != "", "a store needs `model=`, or other models would read these pages")
         allocator = token_to_kv_pool_allocator
-        require(allocator is None or allocator.get_kvcache() is not None, "the allocator has no kvcache")
+        if allocator is not None:
+            check_device_pool(config.host_pool(), allocator.get_kvcache())
         self.host_pool = create(config.host_pool(), device_pool=allocator and allocator.get_kvcache())
         self._store, self._model = MemoryStore(StoreConfig()) if store is None else store, model
         self._hasher = create(config.page_hash())
@@ -66,3 +69,9 @@ class TieredCache(Prefetching):
         for name, length in self._ranks.minimum(self.queue_lengths()).items():
             for _ in range(length):
                 self._handle(self._queues[name].pop(0))
+
+    def _host_pools(self) -> list[HostPool]:
+        return [self.host_pool]
+
+    def _has_host_room(self, lengths: list[int]) -> bool:
+        return self._host_room_for(lengths[0]) >= lengths[0]

@@ -1,0 +1,1 @@
+"""Retraction with `host_pool`, on whole stacks."""

@@ -1,0 +1,128 @@
+"""Retraction with `host_pool`, and cache.swa_host, the window tree that supports it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from kvconform.contract.host_pools import HostPool
+from kvconform.contract.host_retraction import SwaHostConfig
+from kvconform.contract.requests import Req
+from kvconform.contract.tier_config import check_device_pool
+from kvconform.contract.tiers import Background, Ranks
+from kvconform.reference.caches.base import Cache
+from kvconform.reference.caches.rows import page_align_floor, row_of
+from kvconform.reference.caches.swa_radix import SwaRadixCache
+from kvconform.reference.indices import as_list, as_tensor, require
+from kvconform.reference.tiers.parts import AtOnce, GroupRanks, OneRank
+
+
+@dataclass(eq=False)
+class Backup:
+    host_slots: list[Tensor]
+    """In each host pool."""
+
+
+class Retraction(Cache):
+    """The copies have finished when a call returns, since the caller goes on to free or to read the slots."""
+
+    _background: Background
+    _ranks: Ranks
+
+    def _host_pools(self) -> list[HostPool]:
+        """The full side's, then the window's if there is one."""
+        raise NotImplementedError
+
+    def _has_host_room(self, lengths: list[int]) -> bool:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        super().reset()
+        self._backups: list[Backup] = []
+
+    def _saved_slots(self, req: Req) -> list[Tensor]:
+        """For each side, in whole pages."""
+        length = len(req.origin_input_ids) + len(req.output_ids) - 1
+        require(0 < length <= req.kv.kv_committed_len, f"the row does not have {length} computed positions to save")
+        row = row_of(req.kv, self.req_to_token_pool)[:length]
+        sides = [as_list(row)]
+        if self.sliding_window_size is not None:
+            start = page_align_floor(max(0, length - self.sliding_window_size), self.page_size)
+            sides.append(as_list(self.token_to_kv_pool_allocator.translate_loc_from_full_to_swa(row[start:])))
+            require(0 not in sides[1], "a position inside the window has no window slot")
+        for slots in sides:
+            while len(slots) % self.page_size:
+                slots.append(slots[-1] + 1)
+        return [as_tensor(slots) for slots in sides]
+
+    def retraction_backup(self, req: Req) -> Backup | None:
+        sides = self._saved_slots(req)
+        if not self._has_host_room([len(slots) for slots in sides]):
+            return None
+        backup = Backup([])
+        for pool, slots in zip(self._host_pools(), sides, strict=True):
+            host_slots = pool.alloc(len(slots))
+            assert host_slots is not None
+            backup.host_slots.append(host_slots)
+            device_pool = pool.device_pool
+            # The getter waits if a load is still filling the request's prefix.
+            device_pool.get_key_buffer(device_pool.start_layer + pool.layer_num - 1)
+            copy = partial(pool.backup_from_device_all_layer, device_pool, host_slots, slots)
+            self._background.submit("writes", copy).result()
+        self._backups.append(backup)
+        return backup
+
+    def retraction_restore(self, req: Req, backup: Backup) -> None:
+        require(backup in self._backups, "this cache does not hold that backup")
+        sides = self._saved_slots(req)
+        saved, present = ([len(slots) for slots in each] for each in (backup.host_slots, sides))
+        require(saved == present, f"the backup has {saved} slots, and the request {present}")
+        for pool, host_slots, slots in zip(self._host_pools(), backup.host_slots, sides, strict=True):
+            for layer in range(pool.layer_num):
+                copy = partial(pool.load_to_device_per_layer, pool.device_pool, host_slots, slots, layer)
+                self._background.submit("loads", copy).result()
+        self.retraction_discard(backup)
+
+    def retraction_discard(self, backup: Backup) -> None:
+        require(backup in self._backups, "this cache does not hold that backup")
+        self._backups.remove(backup)
+        for pool, host_slots in zip(self._host_pools(), backup.host_slots, strict=True):
+            pool.free(host_slots)
+
+
+class SwaHostCache(Retraction, SwaRadixCache):
+    def __init__(
+        self,
+        config: SwaHostConfig,
+        create: Callable[..., Any],
+        token_to_kv_pool_allocator: Any = None,
+        req_to_token_pool: Any = None,
+        group: Any = None,
+        ranks: Ranks | None = None,
+        background: Background | None = None,
+    ) -> None:
+        allocator = token_to_kv_pool_allocator or create(config.allocator(), kvcache=create(config.kv_pool))
+        pools = []
+        for host, name in zip(config.host_pools(), ("full_kv_pool", "swa_kv_pool"), strict=True):
+            check_device_pool(host, device_pool := getattr(allocator.get_kvcache(), name, None))
+            pools.append(create(host, device_pool=device_pool))
+        self.host_pool, self.swa_host_pool = pools
+        self._ranks, self._background = (
+            ranks or (OneRank() if group is None else GroupRanks(group)),
+            background or AtOnce(),
+        )
+        super().__init__(config, create, allocator, req_to_token_pool)
+
+    def reset(self) -> None:
+        super().reset()
+        for pool in self._host_pools():
+            pool.clear()
+
+    def _host_pools(self) -> list[HostPool]:
+        return [self.host_pool, self.swa_host_pool]
+
+    def _has_host_room(self, lengths: list[int]) -> bool:
+        here = {"host_room": self.host_pool.available_size(), "swa_host_room": self.swa_host_pool.available_size()}
+        return all(room >= length for room, length in zip(self._ranks.minimum(here).values(), lengths, strict=True))
