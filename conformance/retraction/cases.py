@@ -25,7 +25,7 @@ _TOKENS = list(range(101, 111))
 
 
 def _config(**fields: Any) -> HostLifecycleConfig:
-    sizes = {"size": 32, "page_size": 4, "host_size": 16, "max_requests": 4, "max_context_len": 32}
+    sizes: dict[str, Any] = {"size": 32, "page_size": 4, "host_size": 16, "max_requests": 4, "max_context_len": 32}
     return HostLifecycleConfig(**sizes | fields)
 
 

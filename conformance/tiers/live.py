@@ -37,7 +37,7 @@ from kvconform.engine.runner import Failure, run
 from kvconform.engine.scenario import Scenario, Session, Step
 from kvconform.engine.values import Value
 
-COLLECTIVE_SECONDS = 30
+PROCESS_SECONDS = 300
 Moves = Annotated[int, msgspec.Meta(ge=0, le=10_000)]
 
 
@@ -87,16 +87,20 @@ class _Shapes:
         self.trees.append(", ".join(sorted(map(str, nodes))))
 
 
+def join_group(rank: int, folder: str) -> Any:
+    """For a new process. The two ranks meet through a file, and talk over the loopback interface only."""
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    store, timeout = dist.FileStore(f"{folder}/meeting", 2), timedelta(seconds=PROCESS_SECONDS)
+    dist.init_process_group("gloo", store=store, timeout=timeout, world_size=2, rank=rank)
+    return dist.group.WORLD
+
+
 def _be_rank(
     rank: int, folder: str, backend: Backend, config: TieredConfig, steps: Sequence[Step]
 ) -> tuple[Failure | None, list[str]]:
-    """The ranks meet through a file, and talk over the loopback interface only."""
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    timeout = timedelta(seconds=COLLECTIVE_SECONDS)
-    dist.init_process_group("gloo", Path(folder, "meeting").as_uri(), timeout, world_size=2, rank=rank)
-    shapes = _Shapes()
+    group, shapes = join_group(rank, folder), _Shapes()
     watched = [each for step in steps for each in (step, shapes)]
-    return run_alone(backend, config, watched, ranks=None, group=dist.group.WORLD), shapes.trees
+    return run_alone(backend, config, watched, ranks=None, group=group), shapes.trees
 
 
 def _two_ranks(backend: Backend, plan: Callable[[int], tuple[TieredConfig, Sequence[Step]]]) -> list[Any]:
@@ -104,7 +108,7 @@ def _two_ranks(backend: Backend, plan: Callable[[int], tuple[TieredConfig, Seque
         raise UnsupportedError("this torch has no gloo")
     with tempfile.TemporaryDirectory(prefix="kvconform-") as folder:
         calls = [partial(_be_rank, rank, folder, backend, *plan(rank)) for rank in range(2)]
-        outcomes = run_apart(calls, seconds=10 * COLLECTIVE_SECONDS)
+        outcomes = run_apart(calls, seconds=PROCESS_SECONDS)
     for rank, outcome in enumerate(outcomes):
         expect(NO_CRASH, f"rank {rank}", "a result", outcome if isinstance(outcome, Ended) else "a result")
     return outcomes

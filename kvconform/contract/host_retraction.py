@@ -18,7 +18,7 @@ from kvconform.contract.tier_config import TieredConfig
 class SwaHostConfig(SwaRadixConfig, frozen=True, kw_only=True):
     """A window tree with a host pool for each side of its KV pool. They hold retracted requests, and no nodes.
 
-    Its factory also takes `group=`, `ranks=` and `background=`, as that of `cache.tiered` does.
+    Its factory also takes `group=`, `group_timeout=`, `ranks=` and `background=`, as that of `cache.tiered` does.
     """
 
     component = "cache.swa_host"
@@ -62,4 +62,4 @@ class HostLifecycleConfig(LifecycleConfig, frozen=True, kw_only=True):
         pool: Any = self.pool()
         if self.host_size_swa is not None:
             return SwaHostConfig(**fields, kv_pool=pool, host_size_swa=self.host_size_swa)
-        return TieredConfig(**fields | asdict(pool) | {"size": self.size}, write_policy="write_back")
+        return TieredConfig(**asdict(pool) | fields, write_policy="write_back")

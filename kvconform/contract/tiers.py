@@ -16,6 +16,9 @@ Lane = Literal["writes", "loads", "hits", "reads", "backups"]
 """A kind of background work, named after the queue that reports it."""
 LANES: tuple[Lane, ...] = get_args(Lane)
 
+GROUP_TIMEOUT = 60.0
+"""The seconds that a rank waits in a collective. Gloo's own limit is half an hour."""
+
 
 class RankError(RuntimeError):
     """The ranks did not make the same collective call. The cache cannot be used any more."""
@@ -68,8 +71,8 @@ class TieredCache(PrefixCache, HostRetraction, Protocol):
     """A tree whose nodes may also live in a host pool, over an optional store. Only one thread may call it.
 
     Its factory also takes these, all optional: `store=` (a PageStore) together with `model=` (a name for the
-    weights); `group=` (a torch.distributed group for CPU tensors) or `ranks=` (Ranks); `background=`; and `clock=`
-    (a function that gives seconds). All ranks must make the same calls.
+    weights); `group=` (a torch.distributed group for CPU tensors) with `group_timeout=`, or `ranks=` (Ranks);
+    `background=`; and `clock=` (a function that gives seconds). All ranks must make the same calls.
     """
 
     host_pool: HostPool

@@ -9,7 +9,7 @@ import torch
 
 from kvconform.contract.stores import PageStore, Scope, StoreConfig
 from kvconform.contract.tier_config import TieredConfig, check_device_pool
-from kvconform.contract.tiers import Background, Ranks
+from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.tiers.prefetch import Prefetcher
@@ -31,6 +31,7 @@ class TieredCache(Retracting, Prefetcher):
         store: PageStore | None = None,
         model: str = "",
         group: Any = None,
+        group_timeout: float = GROUP_TIMEOUT,
         ranks: Ranks | None = None,
         background: Background | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -44,7 +45,11 @@ class TieredCache(Retracting, Prefetcher):
         else:
             check_device_pool(config.host_pool(), allocator.get_kvcache())
             self.host_pool = create(config.host_pool(), device_pool=allocator.get_kvcache())
-        self._ranks, self._background, self._clock = ranks or Group(group), background or Threads(device), clock
+        self._ranks, self._background, self._clock = (
+            ranks or Group(group, group_timeout),
+            background or Threads(device),
+            clock,
+        )
         self._store = MemoryStore(StoreConfig(), kernels, device) if store is None else store
         self._scope = Scope(model, config.page_layout(self._ranks.size), self._ranks.rank)
         self._hasher = create(config.page_hash())

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -14,8 +15,8 @@ _WIDTH = 9
 class Group:
     """Without a torch.distributed group, it is a single rank."""
 
-    def __init__(self, group: "dist.ProcessGroup | None") -> None:
-        self._group = group
+    def __init__(self, group: "dist.ProcessGroup | None", seconds: float) -> None:
+        self._group, self._patience = group, timedelta(seconds=seconds)
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
@@ -26,7 +27,7 @@ class Group:
         checksum = zlib.crc32(topic.encode())
         message = torch.tensor([checksum, -checksum, *values.values(), *[0] * _WIDTH][:_WIDTH], device="cpu")
         try:
-            dist.all_reduce(message, dist.ReduceOp.MIN, self._group)
+            dist.all_reduce(message, dist.ReduceOp.MIN, self._group, async_op=True).wait(self._patience)
         except RuntimeError as error:
             cause = f"rank {self.rank} got no answer on {topic}: a rank skipped that collective, or has ended"
             raise RankError(f"{cause} ({error})") from error

@@ -11,7 +11,7 @@ from kvconform.contract.host_pools import HostPool
 from kvconform.contract.host_retraction import SwaHostConfig
 from kvconform.contract.requests import Req
 from kvconform.contract.tier_config import check_device_pool
-from kvconform.contract.tiers import Background, Ranks
+from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
 from kvconform.optimized.caches.swa_radix import SwaRadixCache
 from kvconform.optimized.caches.tree import Tree
 from kvconform.optimized.checks import check
@@ -96,6 +96,7 @@ class SwaHostCache(Retracting, SwaRadixCache):
         token_to_kv_pool_allocator: Any = None,
         req_to_token_pool: Any = None,
         group: Any = None,
+        group_timeout: float = GROUP_TIMEOUT,
         ranks: Ranks | None = None,
         background: Background | None = None,
     ) -> None:
@@ -107,7 +108,7 @@ class SwaHostCache(Retracting, SwaRadixCache):
 
         self._pools = tuple(map(mirror, config.host_pools(), ("full_kv_pool", "swa_kv_pool")))
         self.host_pool, self.swa_host_pool = self._pools
-        self._ranks, self._background = ranks or Group(group), background or Threads(device)
+        self._ranks, self._background = ranks or Group(group, group_timeout), background or Threads(device)
         parts = {"token_to_kv_pool_allocator": allocator, "req_to_token_pool": req_to_token_pool}
         super().__init__(config, kernels, device, create, **parts)
 

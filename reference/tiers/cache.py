@@ -8,7 +8,7 @@ from typing import Any
 from kvconform.contract.host_pools import HostPool
 from kvconform.contract.stores import PageStore, StoreConfig
 from kvconform.contract.tier_config import TieredConfig, check_device_pool
-from kvconform.contract.tiers import Background, Ranks
+from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
 from kvconform.reference.indices import require
 from kvconform.reference.tiers.parts import AtOnce, GroupRanks, OneRank
 from kvconform.reference.tiers.prefetch import Prefetching
@@ -26,6 +26,7 @@ class TieredCache(Retraction, Prefetching):
         store: PageStore | None = None,
         model: str = "",
         group: Any = None,
+        group_timeout: float = GROUP_TIMEOUT,
         ranks: Ranks | None = None,
         background: Background | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -38,7 +39,7 @@ class TieredCache(Retraction, Prefetching):
         self.host_pool = create(config.host_pool(), device_pool=allocator and allocator.get_kvcache())
         self._store, self._model = MemoryStore(StoreConfig()) if store is None else store, model
         self._hasher = create(config.page_hash())
-        self._ranks = ranks or (OneRank() if group is None else GroupRanks(group))
+        self._ranks = ranks or (OneRank() if group is None else GroupRanks(group, group_timeout))
         self._background, self._clock, self._queues = background or AtOnce(), clock, {}
         allocator = allocator or create(config.allocator(), kvcache=self.host_pool.device_pool)
         super().__init__(config, create, allocator, req_to_token_pool)

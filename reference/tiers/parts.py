@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -34,8 +35,8 @@ class OneRank:
 class GroupRanks:
     """All messages have one length and start with a hash of their names, so calls that do not match are noticed."""
 
-    def __init__(self, group: "dist.ProcessGroup") -> None:
-        self._group = group
+    def __init__(self, group: "dist.ProcessGroup", seconds: float) -> None:
+        self._group, self._timeout = group, timedelta(seconds=seconds)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
     def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
@@ -44,7 +45,7 @@ class GroupRanks:
         mine = torch.tensor([subject, *values.values(), *[0] * (MAX_VALUES - len(values))])
         messages = [torch.empty_like(mine) for _ in range(self.size)]
         try:
-            dist.all_gather(messages, mine, group=self._group)
+            dist.all_gather(messages, mine, group=self._group, async_op=True).wait(self._timeout)
         except RuntimeError as error:
             raise RankError(f"another rank skipped the collective on {names}, or has ended: {error}") from error
         for rank, message in enumerate(messages):

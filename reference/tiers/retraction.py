@@ -11,7 +11,7 @@ from kvconform.contract.host_pools import HostPool
 from kvconform.contract.host_retraction import SwaHostConfig
 from kvconform.contract.requests import Req
 from kvconform.contract.tier_config import check_device_pool
-from kvconform.contract.tiers import Background, Ranks
+from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
 from kvconform.reference.caches.base import Cache
 from kvconform.reference.caches.rows import page_align_floor, row_of
 from kvconform.reference.caches.swa_radix import SwaRadixCache
@@ -100,6 +100,7 @@ class SwaHostCache(Retraction, SwaRadixCache):
         token_to_kv_pool_allocator: Any = None,
         req_to_token_pool: Any = None,
         group: Any = None,
+        group_timeout: float = GROUP_TIMEOUT,
         ranks: Ranks | None = None,
         background: Background | None = None,
     ) -> None:
@@ -109,11 +110,9 @@ class SwaHostCache(Retraction, SwaRadixCache):
             check_device_pool(host, device_pool := getattr(allocator.get_kvcache(), name, None))
             pools.append(create(host, device_pool=device_pool))
         self.host_pool, self.swa_host_pool = pools
-        self._ranks, self._background = (
-            ranks or (OneRank() if group is None else GroupRanks(group)),
-            background or AtOnce(),
-        )
-        super().__init__(config, create, allocator, req_to_token_pool)
+        self._ranks = ranks or (OneRank() if group is None else GroupRanks(group, group_timeout))
+        self._background = background or AtOnce()
+        super().__init__(config, create, token_to_kv_pool_allocator=allocator, req_to_token_pool=req_to_token_pool)
 
     def reset(self) -> None:
         super().reset()
