@@ -109,7 +109,7 @@ class InPlaceStore(stores.FileStore):
         (threads.LayerCounter, "wait_until", lambda *_: None, "a-getter-waits", "tiers.content"),
         (TieredCache, "wait_for_transfers", lambda _: None, "a-reset-waits", "tiers.background"),
         (stores, "_header", lambda *_: bytes(49), "sweep/damage", "store.damage-is-a-miss"),
-        (stores, "_scope_digest", lambda scope: "_".join(map(str, scope)), "files/story/scopes", "store.write"),
+        (stores, "_scope_digest", lambda scope: str(hash(scope[:2])), "files/story/scopes", "store.leading-pages"),
         (retraction.Retracting, "retraction_discard", lambda *_: None, "a-request-comes-back", "retraction.host-slots"),
     ],
 )

@@ -38,14 +38,14 @@ class TierInvariants:
         self._device = DeviceInvariants(self._config)
         self._tokens: dict[int, int] = {}
         """For each device slot, the token that it was last computed or loaded for."""
-        self._matches: dict[str | None, tuple[op.MatchPrefix, int]] = {}
+        self._matches: dict[str | None, op.MatchPrefix] = {}
         self._num_locks = 0
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
         if isinstance(operation, op.Reset):
             self._forget()
             before = after
-        self._follow(operation, name, result)
+        self._follow(operation, name, result, after)
         self._device.check(operation, name, result, before, after)
         self._check_host(operation, result, before, after)
         if isinstance(operation, op.ReadKv):
@@ -54,16 +54,19 @@ class TierInvariants:
                 if slot in in_tree:
                     expect(rules.CONTENT, f"the id in slot {slot}", self._tokens.get(slot), seen)
 
-    def _follow(self, operation: Operation, name: str | None, result: Value) -> None:
+    def _follow(self, operation: Operation, name: str | None, result: Value, after: State) -> None:
         match operation:
             case op.Insert():
                 self._tokens.update(operation.computed())
             case op.MatchPrefix():
-                self._matches[name] = operation, result["full_kv_hit_length"]
-            case op.LoadBack(node) if slots := result.tensor.tolist():
-                key, end = self._matches[node]
-                self._device.loaded(key, end - len(slots), slots)
-                self._tokens.update(zip(slots, key.tokens[end - len(slots) :], strict=False))
+                self._matches[name] = operation
+            case op.LoadBack(node):
+                key = self._matches[name] = self._matches[node]
+                if slots := result.tensor.tolist():
+                    starts = [each["start"] for each in after["tree"] if (each["slots"] or [])[:1] == slots[:1]]
+                    expect(rules.LOAD, "nodes that begin with the first new slot", 1, len(starts))
+                    self._device.loaded(key, starts[0], slots)
+                    self._tokens.update(zip(slots, key.tokens[starts[0] :], strict=False))
             case base.IncLockRef():
                 self._num_locks += 1
             case base.DecLockRef():

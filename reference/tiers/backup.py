@@ -32,8 +32,11 @@ class StorageTier(HostTier):
 
     def _digests(self, above: Any, units: Sequence[Any]) -> list[str]:
         """Of the pages of `units`, which come after the node `above`. The chain starts at the root."""
-        chain = [*(unit for node in lineage(above) for unit in node.units), *units]
-        return self._hasher.hash_pages(self._tokens(chain), bigram=self.config.is_eagle)[above.end // self.page_size :]
+        digests: list[str] = []
+        for piece in [*(node.units for node in lineage(above)), units]:
+            prior = digests[-1] if digests else None
+            digests = self._hasher.hash_pages(self._tokens(piece), prior, bigram=self.config.is_eagle)
+        return digests
 
     def _check_insert(self, key: Key, row: list[int], params: InsertParams) -> None:
         if self.config.storage:
