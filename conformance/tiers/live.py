@@ -90,8 +90,8 @@ class _Shapes:
 def join_group(rank: int, folder: str) -> Any:
     """For a new process. The two ranks meet through a file, and talk over the loopback interface only."""
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    store, timeout = dist.FileStore(f"{folder}/meeting", 2), timedelta(seconds=PROCESS_SECONDS)
-    dist.init_process_group("gloo", store=store, timeout=timeout, world_size=2, rank=rank)
+    timeout = timedelta(seconds=PROCESS_SECONDS)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timeout, world_size=2, rank=rank)
     return dist.group.WORLD
 
 
