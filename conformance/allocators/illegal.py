@@ -83,3 +83,16 @@ def cases() -> Iterator[Case]:
             yield refused(name, component, config, [ROW], wrong)
         yield refused_in_a_group(component, config)
     yield refused("page-without-a-peer", SWA, swa, [ROW, op.FreeSwa([8])], [op.AllocDecode([7], [9])])
+    yield from _page_start_cases()
+
+
+def _page_start_cases() -> Iterator[Case]:
+    inside = [op.FreeSegment([9], 5), op.FreeSegments([op.Piece([4, 5], 0), op.Piece([6, 7], 2)])]
+    paged = PagedConfig(size=16, page_size=4, free_rule="page_start", debug=True)
+    yield refused("segment-inside-a-page", PAGED, paged, [ROW], inside)
+    swa = SwaConfig(size=16, size_swa=16, page_size=4, free_rule="page_start", debug=True)
+    dead = [op.FreeSegments([op.Piece([4], 0), op.Piece([8], 4)]), op.FreeFullSegments([op.Piece([9], 5)])]
+    yield refused("segment-inside-a-page-or-without-a-peer", SWA, swa, [ROW, op.FreeSwa([8])], [*inside, *dead])
+    swa = SwaConfig(size=4, size_swa=4, page_size=1, free_rule="page_start", debug=True)
+    wrong = [op.Free([1, 2]), op.FreeSwa([1, 2]), op.FreeSegment([1, 2], 0)]
+    yield refused("slot-without-a-peer", SWA, swa, [op.Alloc(2), op.FreeSwa([2])], wrong)

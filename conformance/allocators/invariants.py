@@ -81,6 +81,7 @@ class SwaInvariants(PlainInvariants):
         self.window = Ledger("window pool", config.size_swa, config.page_size)
         self.ledgers = {"full_available_size": self.pool, "swa_available_size": self.window}
         self._still_mapped: list[int] = []
+        self._unmaps_at_once = config.free_rule == "page_start" and self.group_holds_peers
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
         super().check(operation, name, result, before, after)
@@ -109,7 +110,10 @@ class SwaInvariants(PlainInvariants):
             self.pool.give_back(slots, self.in_group)
         elif isinstance(operation, op.Free | op.FreeSegment | op.FreeSegments):
             self.pool.give_back(slots, self.in_group)
-            self._still_mapped += slots
+            if self._unmaps_at_once:
+                self.window.give_back(self._peers(slots, before), self.in_group)
+            else:
+                self._still_mapped += slots
             if not self.in_group:
                 self.end_group(before)
 

@@ -5,6 +5,7 @@ from random import Random
 from typing import ClassVar
 
 from kvconform.conformance.allocators import operations as op
+from kvconform.conformance.allocators.page_starts import free
 from kvconform.contract.configs import ExtendingConfig
 from kvconform.engine.component import Operation
 from kvconform.engine.scenario import Move, Session
@@ -101,7 +102,7 @@ class Finish(Move, frozen=True):
         slots = [slot for request in self.requests for slot in rows_of(session).pop(request, [])[::-step][::-1]]
         if self.shuffle:
             Random(self.shuffle).shuffle(slots)
-        session.call(op.Free(slots))
+        free(session, op.Free(slots))
 
 
 def cut(row: list[int], pieces: list[tuple[int, int]]) -> list[op.Piece]:
@@ -122,9 +123,9 @@ class FinishInPieces(Move, frozen=True):
     def play(self, session: Session) -> None:
         match cut(rows_of(session).pop(self.request, []), self.pieces):
             case [only]:
-                session.call(op.FreeSegment(only.indices, only.start_pos))
+                free(session, op.FreeSegment(only.indices, only.start_pos))
             case segments:
-                session.call(op.FreeSegments(segments))
+                free(session, op.FreeSegments(segments))
 
 
 class RollBack(Move, frozen=True):
@@ -137,7 +138,7 @@ class RollBack(Move, frozen=True):
         row = rows_of(session)[self.request]
         keep = max(len(row) - self.num_tokens, 0)
         edge = keep + -keep % session.config.page_size
-        session.call(op.FreeSegment(row[edge:], edge))
+        free(session, op.FreeSegment(row[edge:], edge))
         del row[keep:]
 
 

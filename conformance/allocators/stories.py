@@ -8,7 +8,7 @@ from msgspec import UNSET
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
 from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
-from kvconform.contract.configs import MergeRule
+from kvconform.contract.configs import FreeRule, MergeRule
 from kvconform.engine.component import Operation
 from kvconform.engine.scenario import Call, Case, Scenario
 
@@ -26,13 +26,24 @@ def _token(name: str, size: int, *steps: Call, need_sort: bool = False) -> Case:
     return Case.fixed(f"story/{name}", "smoke", Scenario(TOKEN, TokenConfig(size=size, need_sort=need_sort), steps))
 
 
-def _paged(name: str, size: int, *steps: Call, page_size: int = 4, rule: MergeRule | None = None) -> Case:
-    config = PagedConfig(size=size, page_size=page_size, need_sort=rule is not None, merge_rule=rule)
+def _paged(
+    name: str,
+    size: int,
+    *steps: Call,
+    page_size: int = 4,
+    rule: MergeRule | None = None,
+    free_rule: FreeRule | None = None,
+) -> Case:
+    config = PagedConfig(
+        size=size, page_size=page_size, need_sort=rule is not None, merge_rule=rule, free_rule=free_rule
+    )
     return Case.fixed(f"story/{name}", "smoke", Scenario(PAGED, config, steps))
 
 
-def _swa(name: str, size: int, size_swa: int, *steps: Call, page_size: int = 4) -> Case:
-    config = SwaConfig(size=size, size_swa=size_swa, page_size=page_size)
+def _swa(
+    name: str, size: int, size_swa: int, *steps: Call, page_size: int = 4, free_rule: FreeRule | None = None
+) -> Case:
+    config = SwaConfig(size=size, size_swa=size_swa, page_size=page_size, free_rule=free_rule)
     return Case.fixed(f"story/{name}", "smoke", Scenario(SWA, config, steps))
 
 
@@ -41,6 +52,7 @@ def cases() -> Iterator[Case]:
     yield from _paged_stories()
     yield from _merge_stories()
     yield from _swa_stories()
+    yield from _page_start_stories()
 
 
 def _token_stories() -> Iterator[Case]:
@@ -95,6 +107,7 @@ def _paged_stories() -> Iterator[Case]:
         step(op.Free([13, 5]), available_size=8),
         step(op.FreeSegment([19, 8], 3), available_size=16),
         step(extend(1, 1, 1, 1), [16, 8, 4, 12]),
+        free_rule="anywhere",
     )
     yield _paged(
         "segments-share-a-page",
@@ -102,6 +115,7 @@ def _paged_stories() -> Iterator[Case]:
         step(extend(10), list(range(4, 14))),
         step(op.FreeSegments([op.Piece([4, 5, 6, 7, 8], 0), op.Piece([], 5), op.Piece([9, 10, 11, 12], 5)])),
         step(extend(1, 1, 1), [12, 4, 8], available_size=0),
+        free_rule="anywhere",
     )
     yield _paged(
         "a-group-puts-segments-in-front",
@@ -204,6 +218,7 @@ def _swa_stories() -> Iterator[Case]:
         step(op.AllocExtendSwaTail([0], [10], [-1], 6), None, full_available_size=16),
         step(op.AllocExtendSwaTail([0], [10], [-1], 2), list(range(4, 14)), swa_mapping=[[12, 4], [13, 5]]),
         step(op.FreeFullSegments([op.Piece([4, 5], 0), op.Piece([6, 7, 8], 2)]), full_available_size=12),
+        free_rule="anywhere",
     )
     yield _swa(
         "a-group-ends-in-a-fixed-order",
@@ -217,6 +232,7 @@ def _swa_stories() -> Iterator[Case]:
         step(op.GroupEnd(), swa_mapping=[]),
         step(op.Alloc(3), [3, 2, 1], swa_mapping=[[1, 1], [2, 2], [3, 3]]),
         page_size=1,
+        free_rule="anywhere",
     )
     yield _swa(
         "a-peer-changes-hands",
@@ -228,4 +244,33 @@ def _swa_stories() -> Iterator[Case]:
         step(op.ClearMapping([2]), swa_mapping=[[1, 2]], swa_available_size=1),
         step(op.Free([2, 1]), full_available_size=4, swa_available_size=2),
         page_size=1,
+        free_rule="anywhere",
+    )
+
+
+def _page_start_stories() -> Iterator[Case]:
+    yield _swa(
+        "segments-keep-their-order-on-both-sides",
+        12,
+        12,
+        step(extend(4, 4), list(range(4, 12))),
+        step(op.Free([4])),
+        step(op.AllocExtend([4], [5], [11]), [4]),
+        step(op.FreeSegment([8, 9, 10, 11, 4], 0), swa_mapping=[]),
+        step(extend(1), [8], swa_mapping=[[8, 8]]),
+        free_rule="page_start",
+    )
+    yield _swa(
+        "a-group-unmaps-at-once",
+        12,
+        12,
+        step(extend(1, 1, 1), [4, 8, 12]),
+        step(op.GroupBegin()),
+        step(op.Free([4]), swa_mapping=[[8, 8], [12, 12]], swa_available_size=0),
+        step(op.FreeSegment([12], 0), swa_mapping=[[8, 8]], full_available_size=0),
+        step(op.Free([8])),
+        step(op.GroupEnd(), available_size=12),
+        # The segment's page is in front in the full pool, and behind the others in the window pool.
+        step(extend(1, 1, 1), [12, 4, 8], swa_mapping=[[4, 8], [8, 12], [12, 4]]),
+        free_rule="page_start",
     )

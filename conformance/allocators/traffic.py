@@ -1,8 +1,11 @@
 """Seeded traffic: requests come, grow and leave a pool that is too small for all of them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from random import Random
+
+import msgspec
 
 from kvconform.conformance.allocators import moves, window_moves
 from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
@@ -105,6 +108,15 @@ def traffic_cases(
         yield Case(f"{component.name}/traffic/{name}", variant[0], partial(build, *variant[1:]))
 
 
+def _with_page_starts(page_size: int, length: int, random: Random) -> Scenario:
+    scenario = _scenario(SWA, page_size, False, length, IndexForm(), random)
+    return replace(scenario, config=msgspec.structs.replace(scenario.config, free_rule="page_start"))
+
+
 def cases() -> Iterator[Case]:
     for component in (TOKEN, PAGED, SWA):
         yield from traffic_cases(component, partial(_scenario, component), [1] if component is TOKEN else PAGE_SIZES)
+    for page_size in (1, 4):
+        name = f"{SWA.name}/traffic/page{page_size}-page-starts"
+        yield Case(name, "standard", partial(_with_page_starts, page_size, 60))
+        yield Case(f"{name}-long", "deep", partial(_with_page_starts, page_size, 1000))

@@ -2,6 +2,7 @@
 
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.moves import append, cut, extends, last_slot, rows_of
+from kvconform.conformance.allocators.page_starts import free
 from kvconform.engine.scenario import Move, Session
 
 
@@ -12,7 +13,7 @@ class Slide(Move, frozen=True):
     num_tokens: int
 
     def play(self, session: Session) -> None:
-        session.call(op.FreeSwa(rows_of(session)[self.request][: self.num_tokens]))
+        free(session, op.FreeSwa(rows_of(session)[self.request][: self.num_tokens]))
 
 
 class GrowWithTail(Move, frozen=True):
@@ -50,7 +51,7 @@ class HandOver(Move, frozen=True):
         shared = min(len(giver), len(taker))
         shared -= shared % session.config.page_size
         if shared and self.giver != self.taker:
-            session.call(op.FreeSwa(taker[:shared]))
+            free(session, op.FreeSwa(taker[:shared]))
             peers = session.call(op.Translate(giver[:shared])).tensor.tolist()
             session.call(op.SetMapping(taker[:shared], peers))
             session.call(op.ClearMapping(giver[:shared]))
@@ -64,5 +65,5 @@ class FinishSideBySide(Move, frozen=True):
 
     def play(self, session: Session) -> None:
         row = rows_of(session).pop(self.request, [])
-        session.call(op.FreeSwa(row))
-        session.call(op.FreeFull(row) if self.pieces is None else op.FreeFullSegments(cut(row, self.pieces)))
+        free(session, op.FreeSwa(row))
+        free(session, op.FreeFull(row) if self.pieces is None else op.FreeFullSegments(cut(row, self.pieces)))

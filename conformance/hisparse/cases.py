@@ -119,7 +119,7 @@ def _shared_pages(component: Component, page_size: int) -> Scenario:
     cuts = range(2 * page_size)
     frees = [moves.FinishInPieces(at, [(0, at), (0, 2 * page_size)]) for at in cuts]
     steps = [Prefill([(at, 2 * page_size - 1) for at in cuts]), *frees, Drain()]
-    return Scenario(component, _config(component, 2 * len(cuts), page_size), steps)
+    return Scenario(component, _config(component, 2 * len(cuts), page_size, free_rule="anywhere"), steps)
 
 
 def _merge_threshold(component: Component, rule: MergeRule) -> Scenario:

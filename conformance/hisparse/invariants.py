@@ -24,6 +24,8 @@ class _DeviceInvariants(PlainInvariants):
         self._ratio = hisparse.ratio_of(config)
         self.device = Ledger("device pool", device_size, config.page_size // self._ratio)
         self._freed: list[int] = []
+        self._freeing: list[type[Operation]] = [op.Free, op.FreeSegment, op.FreeSegments]
+        self._freeing += [op.FreeFull, op.FreeFullSegments] * (config.free_rule == "page_start")
         self._mapping = torch.empty(0)  # What it must be after the call.
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
@@ -71,7 +73,7 @@ class _DeviceInvariants(PlainInvariants):
             self.device.give_back(self._unmap(hisparse.keys_of(slots, self._ratio)), hold=False)
         elif isinstance(operation, hisparse.FreeCompressed):
             self.device.give_back(self._unmap(slots), hold=False)
-        elif type(operation) in (op.Free, op.FreeSegment, op.FreeSegments):
+        elif type(operation) in self._freeing:
             self._freed += slots
         super().release(operation, before)
         if not self.in_group:

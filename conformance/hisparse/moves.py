@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from kvconform.conformance.allocators import moves
+from kvconform.conformance.allocators import moves, page_starts
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.moves import last_slot, rows_of
 from kvconform.conformance.allocators.window_moves import FinishSideBySide
@@ -71,7 +71,7 @@ class Offload(Move, frozen=True):
     def play(self, session: Session) -> None:
         slots = rows_of(session)[self.request][self.first_page * session.config.page_size :]
         ratio = ratio_of(session.config)
-        compressed = self.by_compressed_index and ratio > 1
+        compressed = self.by_compressed_index and ratio > 1 and not page_starts.applies(session.config)
         session.call(hisparse.FreeCompressed(keys_of(slots, ratio)) if compressed else hisparse.FreeHiSparse(slots))
 
 

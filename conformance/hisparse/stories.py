@@ -6,18 +6,19 @@ from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.stories import extend, step
 from kvconform.conformance.hisparse import operations as hisparse
 from kvconform.conformance.hisparse.components import DSA, DSV4
+from kvconform.contract.configs import FreeRule
 from kvconform.contract.hisparse import HiSparseConfig, HiSparseDsv4Config
 from kvconform.engine.scenario import Call, Case, Scenario
 
 
-def _dsa(name: str, size: int, *steps: Call, page_size: int = 4) -> Case:
-    config = HiSparseConfig(size=size, page_size=page_size, host_to_device_ratio=2)
+def _dsa(name: str, size: int, *steps: Call, page_size: int = 4, free_rule: FreeRule | None = None) -> Case:
+    config = HiSparseConfig(size=size, page_size=page_size, host_to_device_ratio=2, free_rule=free_rule)
     return Case.fixed(f"story/{name}", "smoke", Scenario(DSA, config, steps))
 
 
-def _dsv4(name: str, *steps: Call) -> Case:
+def _dsv4(name: str, *steps: Call, free_rule: FreeRule | None = None) -> Case:
     """Logical pages 1 to 6 have 16 slots each, and device pages 1 to 4 have 4."""
-    config = HiSparseDsv4Config(size=96, size_swa=80, page_size=16, size_hisparse=16)
+    config = HiSparseDsv4Config(size=96, size_swa=80, page_size=16, size_hisparse=16, free_rule=free_rule)
     return Case.fixed(f"story/{name}", "smoke", Scenario(DSV4, config, steps))
 
 
@@ -84,6 +85,7 @@ def _dsa_stories() -> Iterator[Case]:
         16,
         step(extend(4), [4, 5, 6, 7]),
         step(op.FreeSegments([op.Piece([4, 5], 0), op.Piece([6, 7], 2)]), hisparse_mapping=[], available_size=16),
+        free_rule="anywhere",
     )
 
 
@@ -114,6 +116,18 @@ def _dsv4_stories() -> Iterator[Case]:
         "a-free-releases-the-device-pages",
         step(extend(16), _slots(16, 32), hisparse_available_size=12),
         step(op.Free(_slots(16, 32)), hisparse_available_size=16, hisparse_mapping=[]),
+    )
+    yield _dsv4(
+        "free-full-releases-the-device-pages",
+        step(extend(4, 4, 4), [16, 17, 18, 19, 32, 33, 34, 35, 48, 49, 50, 51]),
+        step(op.FreeSwa([16, 48])),
+        step(op.FreeFull([16, 17, 18, 19]), hisparse_available_size=8, hisparse_mapping=[[8, 8], [12, 12]]),
+        step(op.GroupBegin()),
+        step(op.FreeFullSegments([op.Piece([48, 49, 50, 51], 0)]), hisparse_available_size=8),
+        step(op.Free([32, 33, 34, 35])),
+        step(op.GroupEnd(), hisparse_mapping=[]),
+        step(extend(4, 4), [48, 49, 50, 51, 32, 33, 34, 35], hisparse_mapping=[[8, 8], [12, 12]]),
+        free_rule="page_start",
     )
     yield _dsv4(
         "a-tail-takes-no-device-slot",

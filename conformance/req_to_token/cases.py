@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from random import Random
+from typing import Any
 
 from kvconform.conformance.req_to_token import moves
 from kvconform.conformance.req_to_token import operations as op
@@ -21,8 +22,8 @@ def cases() -> Iterator[Case]:
         yield from kind()
 
 
-def _fixed(name: str, level: Level, size: int, width: int, *steps: Step, debug: bool = False) -> Case:
-    config = ReqToTokenConfig(size=size, max_context_len=width, debug=debug)
+def _fixed(name: str, level: Level, size: int, width: int, *steps: Step, **fields: Any) -> Case:
+    config = ReqToTokenConfig(size=size, max_context_len=width, **fields)
     return Case.fixed(name, level, Scenario(TABLE, config, steps, fill=0))
 
 
@@ -36,6 +37,14 @@ def _stories() -> Iterator[Case]:
         Call(op.Free("a"), state={"free_slots": [1, 2]}),
         Call(op.Alloc(["c", "b", "a"]), [1, 3, 2], {"req_generation": [0, 1, 2, 1]}),
         Call(op.Clear(), state={"free_slots": [1, 2, 3], "req_generation": [0, 0, 0, 0]}),
+        generation_rule="reset",
+    )
+    yield _fixed(
+        *("story/generations-outlast-a-clear", "smoke", 3, 1),
+        Call(op.AllocRows(2), [2, 3]),
+        Call(op.Clear(), state={"free_slots": [1, 2, 3], "req_generation": [0, 0, 1, 1]}),
+        Call(op.AllocRows(1), [3], {"req_generation": [0, 0, 1, 2]}),
+        generation_rule="kept",
     )
     yield _fixed(
         *("story/cells-outlast-their-request", "smoke", 2, 4),

@@ -42,12 +42,14 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
             self._at_least(1, "mamba_size", "mamba_chunk_size")
 
     def options(self) -> tuple[str, ...]:
-        return self.allocator().options() + (() if self.size_swa is None else ("dead_side_rule",))
+        merging = tuple(name for name in self.allocator().options() if name == "merge_rule")
+        return merging + (() if self.size_swa is None else ("dead_side_rule",))
 
     def parts(self) -> tuple[Config, ...]:
         return (self.allocator(),)
 
     def allocator(self) -> AllocatorConfig:
+        """The caches are those of SGLang 0.5, whose segments start anywhere."""
         if self.size_swa is not None:
             return SwaConfig(
                 size=self.size,
@@ -55,6 +57,7 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
                 page_size=self.page_size,
                 need_sort=self.need_sort,
                 merge_rule=self.merge_rule,
+                free_rule="anywhere",
                 debug=self.debug,
             )
         if self.page_size == 1:
@@ -64,6 +67,7 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
             page_size=self.page_size,
             need_sort=self.need_sort,
             merge_rule=self.merge_rule,
+            free_rule="anywhere",
             debug=self.debug,
         )
 

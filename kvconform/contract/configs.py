@@ -10,6 +10,14 @@ DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
 MergeRule = Literal["tokens", "tokens_per_request", "exact"]
 """How a paged `need_sort` pool estimates the pages of an extend or a decode, and so when it merges."""
 
+FreeRule = Literal["anywhere", "page_start"]
+"""Where a segment may start. With `page_start`, a window allocator also frees each side as a paged pool does:
+it unmaps at once even in a group, frees segments in row order, and needs a peer for each page that it takes by its
+first slot (in a segment, or at page size 1). DeepSeek-V4's `free_full` then frees device pages too."""
+
+GenerationRule = Literal["reset", "kept"]
+"""What `clear` does to the generations of the request table's rows."""
+
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     component: ClassVar[str]
@@ -65,11 +73,25 @@ class ExtendingConfig(AllocatorConfig, frozen=True, kw_only=True):
         return ("merge_rule",) if self.need_sort else ()
 
 
-class PagedConfig(ExtendingConfig, frozen=True, kw_only=True):
+class SegmentedConfig(ExtendingConfig, frozen=True, kw_only=True):
+    """Of an allocator whose frees changed with SGLang 1.0."""
+
+    free_rule: FreeRule | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.free_rule not in (None, *get_args(FreeRule)):
+            raise ValueError(f"free_rule must be one of {get_args(FreeRule)}, not {self.free_rule!r}")
+
+    def options(self) -> tuple[str, ...]:
+        return super().options() + (("free_rule",) if self.page_size > 1 else ())
+
+
+class PagedConfig(SegmentedConfig, frozen=True, kw_only=True):
     component = "allocator.paged"
 
 
-class SwaConfig(ExtendingConfig, frozen=True, kw_only=True):
+class SwaConfig(SegmentedConfig, frozen=True, kw_only=True):
     """`size` is the full pool's and `size_swa` the window pool's."""
 
     component = "allocator.swa"
@@ -80,7 +102,7 @@ class SwaConfig(ExtendingConfig, frozen=True, kw_only=True):
         self._at_least(self.page_size, "size_swa")
 
     def options(self) -> tuple[str, ...]:
-        return super().options() if self.page_size > 1 else ()
+        return super().options() if self.page_size > 1 else ("free_rule",)
 
 
 class ReqToTokenConfig(Config, frozen=True, kw_only=True):
@@ -89,10 +111,16 @@ class ReqToTokenConfig(Config, frozen=True, kw_only=True):
     component = "pool.req_to_token"
     size: int
     max_context_len: int
+    generation_rule: GenerationRule | None = None
     debug: bool = False
 
     def __post_init__(self) -> None:
         self._at_least(1, "size", "max_context_len")
+        if self.generation_rule not in (None, *get_args(GenerationRule)):
+            raise ValueError(f"generation_rule must be one of {get_args(GenerationRule)}, not {self.generation_rule!r}")
+
+    def options(self) -> tuple[str, ...]:
+        return ("generation_rule",)
 
 
 class KvPoolConfig(Config, frozen=True, kw_only=True):

@@ -5,10 +5,10 @@ from typing import Protocol
 from torch import Tensor
 
 from kvconform.contract.allocators import ExtendingAllocator, SwaAllocator
-from kvconform.contract.configs import ExtendingConfig, SwaConfig
+from kvconform.contract.configs import SegmentedConfig, SwaConfig
 
 
-class HiSparseConfig(ExtendingConfig, frozen=True, kw_only=True):
+class HiSparseConfig(SegmentedConfig, frozen=True, kw_only=True):
     """`size` is the device pool's. The logical pool is `host_to_device_ratio` times as large."""
 
     component = "allocator.hisparse"

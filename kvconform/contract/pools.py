@@ -58,7 +58,7 @@ class ReqToTokenPool(Protocol):
         """Frees the request's row and takes it from the request."""
 
     def clear(self) -> None:
-        """Resets the free list and the generations. The cells stay."""
+        """Resets the free list and, by `generation_rule`, the generations. The cells stay."""
 
     def write(self, indices: Cells, values: Tensor) -> None: ...
 

@@ -11,6 +11,8 @@ C = TypeVar("C", bound=Config)
 DEFAULT_PROFILE = "sglang-0.5.19"
 _DEFAULTS = {
     "merge_rule": "tokens",
+    "free_rule": "anywhere",
+    "generation_rule": "reset",
     "c128_slot_rule": "request_row",
     "write_pad_rule": "ring",
     "dead_side_rule": "joined",
@@ -27,6 +29,7 @@ _FIRST_TIERS = {
     "timeout_rule": "flat",
     "stop_rule": "all_ranks",
 }
+_VERSION_1 = _DEFAULTS | {"dead_side_rule": "segments", "free_rule": "page_start", "generation_rule": "kept"}
 
 PROFILES = {
     "sglang-0.5.0rc1": _DEFAULTS | _FIRST_TIERS | {"merge_rule": "tokens_per_request"},
@@ -34,6 +37,8 @@ PROFILES = {
     "sglang-0.5.19": _DEFAULTS,
     "sglang-0.5.19-ascend": _DEFAULTS | {"merge_rule": "exact"},
     "sglang-0.5.23": _DEFAULTS | {"dead_side_rule": "segments"},
+    "sglang-1.0.1": _VERSION_1,
+    "sglang-1.0.1-ascend": _VERSION_1 | {"merge_rule": "exact"},
 }
 
 

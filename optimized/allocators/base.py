@@ -23,6 +23,7 @@ class Allocator(ABC):
         self.device = device
         self._debug = config.debug
         self._kvcache = kvcache
+        self._aligned = getattr(config, "free_rule", None) == "page_start"
         self._grouping = False
 
     @abstractmethod
@@ -50,7 +51,7 @@ class Allocator(ABC):
             self._free(free_index)
 
     def free_segment(self, free_index: Tensor, *, start_pos: int) -> None:
-        if self._debug or start_pos < 0:
+        if self._debug or start_pos < 0 or (self._aligned and start_pos % self.page_size):
             self.free_segments([(free_index, start_pos)])
         elif free_index.numel() and check_vectors(free_index):
             self._free_segment(free_index, start_pos)
@@ -93,6 +94,8 @@ class Allocator(ABC):
     def _pieces(self, segments: Iterable[Segment]) -> list[Segment]:
         """The non-empty rest of each segment, after the pages that earlier ones reach into."""
         segments = [segment for segment in segments if segment[0].numel()]
+        if self._aligned:
+            check(not any(start_pos % self.page_size for _, start_pos in segments), "a segment starts inside a page")
         if self._debug and segments:
             self._check_row(segments)
         pieces = []

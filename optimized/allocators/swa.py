@@ -34,6 +34,8 @@ class SwaAllocator(ExtendingAllocator):
         self._held_both: list[Tensor] = []
         self._held_peers: list[Tensor] = []
         self._held_full: list[Tensor] = []
+        self._held_pages: list[Tensor] = []
+        self._held_window_pages: list[Tensor] = []
         if isinstance(kvcache, MappedPool):
             kvcache.register_mapping(self.full_to_swa_index_mapping)
 
@@ -42,6 +44,7 @@ class SwaAllocator(ExtendingAllocator):
         self._window.reset()
         self._peers_by_page.zero_()
         self._held_both, self._held_peers, self._held_full, self._grouping = [], [], [], False
+        self._held_pages, self._held_window_pages = [], []
 
     def full_available_size(self) -> int:
         return len(self._full) * self.page_size
@@ -95,7 +98,7 @@ class SwaAllocator(ExtendingAllocator):
         self._check_full_rows(batch, last_loc)
         continues = torch.from_numpy(batch.prefix_lens % self.page_size > 0).to(self.device)
         peers = torch.where(continues, self.full_to_swa_index_mapping[last_loc], -1)
-        self._window.check_rows(batch, peers, self._held_peers)
+        self._window.check_rows(batch, peers, self._held_in_window())
 
     def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
         check(self.page_size > 1, "extend and decode are for page sizes above 1")
@@ -114,10 +117,33 @@ class SwaAllocator(ExtendingAllocator):
         return slots
 
     def _free(self, slots: Tensor) -> None:
-        if self._grouping:
+        if self._aligned:
+            self.free_swa(slots)
+            self._free_full([slots])
+        elif self._grouping:
             self._held_both.append(slots.clone())
         else:
             self._release_both(slots)
+
+    def free_segments(self, segments: Iterable[Segment]) -> None:
+        if self._aligned and self._debug:
+            segments = self._pieces(segments)
+            for slots, _ in segments:
+                self._check_full(slots)
+                self._check_mapped(slots[:: self.page_size])
+        super().free_segments(segments)
+
+    def _free_segment(self, slots: Tensor, start_pos: int) -> None:
+        if not self._aligned or self.page_size == 1:
+            self._free(slots)
+            return
+        # Each page has a peer, so both counts are known and nothing waits for the device.
+        pages = self._full.segment_pages(slots, 0)
+        self._held_pages.append(pages)
+        self._held_window_pages.append(self._peers_by_page[:, 0].index_select(0, pages) // self.page_size)
+        self._peers_by_page.index_fill_(0, pages, 0)
+        if not self._grouping:
+            self._flush()
 
     def free_swa(self, free_index: Tensor) -> None:
         check_vectors(free_index)
@@ -125,6 +151,8 @@ class SwaAllocator(ExtendingAllocator):
             check_range(free_index, 0, self._num_slots, "slot")
             check_unique(free_index[free_index > 0], "slot")
             self._check_peers(free_index)
+            if self._aligned and self.page_size == 1:
+                self._check_mapped(free_index)
         peers = self._unmap(self._pages_of(free_index))
         if self._grouping and self._group_holds_peers:
             self._held_peers.append(peers)
@@ -136,17 +164,21 @@ class SwaAllocator(ExtendingAllocator):
         self._free_full([free_index])
 
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
-        self._free_full([slots for slots, _ in self._pieces(segments)])
+        self._free_full([slots for slots, _ in self._pieces(segments)], self._aligned and self.page_size > 1)
 
-    def _free_full(self, pieces: list[Tensor]) -> None:
+    def _free_full(self, pieces: list[Tensor], in_row_order: bool = False) -> None:
         if self._debug and pieces:
             slots = torch.cat(pieces)
             self._check_full(slots)
             mapped = self._peers_by_page[slots // self.page_size].any(dim=1)
             check_none(mapped, slots, "the page of slot {} still has window slots")
         for slots in pieces:
-            if self._grouping:
+            if self._grouping and in_row_order:
+                self._held_pages.append(self._full.segment_pages(slots, 0))
+            elif self._grouping:
                 self._held_full.append(slots.clone())
+            elif in_row_order:
+                self._full.release_segment(slots, 0)
             else:
                 self._full.release(slots)
 
@@ -155,10 +187,20 @@ class SwaAllocator(ExtendingAllocator):
             self._check_peers(torch.cat(self._held_both))
         for slots in drain(self._held_both):
             self._release_both(slots)
+        for pages in drain(self._held_window_pages):
+            self._window.release_pages(pages)
         for peers in drain(self._held_peers):
             self._window.release(peers)
         for slots in drain(self._held_full):
             self._full.release(slots)
+        for pages in drain(self._held_pages):
+            self._full.release_pages(pages)
+
+    def _held_in_full(self) -> list[Tensor]:
+        return self._held_both + self._held_full + [pages * self.page_size for pages in self._held_pages]
+
+    def _held_in_window(self) -> list[Tensor]:
+        return self._held_peers + [pages * self.page_size for pages in self._held_window_pages]
 
     def _release_both(self, slots: Tensor) -> None:
         pages = self._pages_of(slots)
@@ -180,7 +222,7 @@ class SwaAllocator(ExtendingAllocator):
         check_vectors(full_indices, swa_indices)
         if self._debug:
             self._check_full(full_indices)
-            self._window.check_allocated(swa_indices[swa_indices != 0], self._held_peers)
+            self._window.check_allocated(swa_indices[swa_indices != 0], self._held_in_window())
         self._map(full_indices.long(), swa_indices.long())
 
     def clear_full_to_swa_mapping(self, full_indices: Tensor) -> None:
@@ -191,7 +233,7 @@ class SwaAllocator(ExtendingAllocator):
     def _check_full_rows(self, batch: Batch, last_loc: Tensor) -> None:
         check(self.page_size > 1, "extend and decode are for page sizes above 1")
         if self._debug:
-            self._full.check_rows(batch, last_loc, self._held_both + self._held_full)
+            self._full.check_rows(batch, last_loc, self._held_in_full())
 
     def _check_free(self, slots: Tensor) -> None:
         self._check_full(slots)
@@ -199,9 +241,12 @@ class SwaAllocator(ExtendingAllocator):
 
     def _check_full(self, slots: Tensor) -> None:
         check_unique(slots, "slot")
-        self._full.check_allocated(slots, self._held_both + self._held_full)
+        self._full.check_allocated(slots, self._held_in_full())
+
+    def _check_mapped(self, slots: Tensor) -> None:
+        check_none(self.full_to_swa_index_mapping[slots] == 0, slots, "slot {} has no window slot")
 
     def _check_peers(self, slots: Tensor) -> None:
         peers = self._peers_by_page[self._pages_of(slots)]
         check_unique(peers[peers > 0], "window slot")
-        self._window.check_allocated(peers[peers > 0], self._held_peers)
+        self._window.check_allocated(peers[peers > 0], self._held_in_window())

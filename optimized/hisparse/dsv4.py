@@ -1,13 +1,17 @@
 """allocator.hisparse_dsv4: every fourth logical slot has a key."""
 
+from collections.abc import Iterable
+
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.allocators import MappedPool
+from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.hisparse import HiSparseDsv4Config
 from kvconform.contract.pools import KvPool
+from kvconform.optimized.allocators.base import drain
 from kvconform.optimized.allocators.batch import Batch, Extend, upload
 from kvconform.optimized.allocators.swa import SwaAllocator
 from kvconform.optimized.checks import check_vectors
@@ -26,19 +30,24 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
         self, config: HiSparseDsv4Config, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
     ) -> None:
         device_pool = getattr(kvcache, "c4_kv_pool", kvcache)
-        logical = _LogicalSide(config, kernels, device, None if kvcache is device_pool else kvcache)
+        logical_config = msgspec.structs.replace(config, free_rule="anywhere")
+        logical = _LogicalSide(logical_config, kernels, device, None if kvcache is device_pool else kvcache)
         super().__init__(config, logical, config.size_hisparse, kernels, kvcache)
         if isinstance(device_pool, MappedPool):
             device_pool.register_mapping(self._mapping)
+        self._held_full: list[Tensor] = []
         # The device pool has no part in these.
         self.size_swa, self.swa_available_size = logical.size_swa, logical.swa_available_size
         self.alloc_extend_swa_tail = logical.alloc_extend_swa_tail
-        self.free_swa, self.free_full = logical.free_swa, logical.free_full
-        self.free_full_segments = logical.free_full_segments
+        self.free_swa = logical.free_swa
         self.full_to_swa_index_mapping = logical.full_to_swa_index_mapping
         self.translate_loc_from_full_to_swa = logical.translate_loc_from_full_to_swa
         self.set_full_to_swa_mapping = logical.set_full_to_swa_mapping
         self.clear_full_to_swa_mapping = logical.clear_full_to_swa_mapping
+
+    def clear(self) -> None:
+        super().clear()
+        self._held_full = []
 
     def full_available_size(self) -> int:
         return min(self.logical_attn_allocator.full_available_size(), self._device_room())
@@ -50,13 +59,40 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
         check_vectors(compressed_indices)
         self._release_keys(compressed_indices)
 
+    def free_full(self, free_index: Tensor) -> None:
+        if self._aligned and self._debug:
+            self._check_free(free_index)
+        self.logical_attn_allocator.free_full(free_index)
+        self._follow_full([free_index] if self._aligned else [])
+
+    def free_full_segments(self, segments: Iterable[Segment]) -> None:
+        segments = list(segments)
+        pieces = [slots for slots, _ in self._pieces(segments)] if self._aligned else []
+        if pieces and self._debug:
+            self._check_free(torch.cat(pieces))
+        self.logical_attn_allocator.free_full_segments(segments)
+        self._follow_full(pieces)
+
+    def _follow_full(self, pieces: list[Tensor]) -> None:
+        """Frees their device pages."""
+        for slots in pieces:
+            if self._grouping:
+                self._held_full.append(slots.clone())
+            elif slots.numel():
+                self._release_pages(slots)
+
+    def _flush(self) -> None:
+        super()._flush()
+        for slots in drain(self._held_full):
+            self._release_pages(slots)
+
     def free_group_begin(self) -> None:
         super().free_group_begin()
         self.logical_attn_allocator.free_group_begin()
 
     def free_group_end(self) -> None:
-        if self._debug and self._held:
-            self._check_peers(torch.cat(self._held))
+        if self._debug and (held := self._held + self._held_full):
+            self._check_peers(torch.cat(held))
         self.logical_attn_allocator.free_group_end()
         super().free_group_end()
 

@@ -18,11 +18,13 @@ class ReqToTokenPool:
         self._kernels = kernels
         self.req_to_token = torch.zeros((self.size + 1, self.max_context_len), dtype=torch.int32, device=device)
         self.req_generation = torch.zeros(self.size + 1, dtype=torch.int64)
+        self._resets_generations = config.generation_rule != "kept"
         self.clear()
 
     def clear(self) -> None:
         self.free_slots = [*range(1, self.size + 1)]
-        self.req_generation.zero_()
+        if self._resets_generations:
+            self.req_generation.zero_()
 
     def available_size(self) -> int:
         return len(self.free_slots)

@@ -23,6 +23,7 @@ class Allocator(ABC):
         self.need_sort = config.need_sort
         self.device = torch.device("cpu")
         self._kvcache = kvcache
+        self._page_starts = getattr(config, "free_rule", None) == "page_start"
         self._in_group = False
 
     @abstractmethod
@@ -42,10 +43,16 @@ class Allocator(ABC):
         self.free_segments([(free_index, start_pos)])
 
     def free_segments(self, segments: Iterable[Segment]) -> None:
-        pieces = [indices for indices, _ in cut_shared_pages(segments, self.page_size)]
+        pieces = [indices for indices, _ in self._cut(segments)]
         self.check_free([slot for piece in pieces for slot in as_list(piece)])
         for piece in pieces:
             self._free_piece(piece)
+
+    def _cut(self, segments: Iterable[Segment]) -> list[Segment]:
+        segments = list(segments)
+        for indices, start_pos in segments if self._page_starts else ():
+            require(not len(indices) or start_pos % self.page_size == 0, f"position {start_pos} is inside a page")
+        return cut_shared_pages(segments, self.page_size)
 
     def _free_piece(self, piece: Tensor) -> None:
         self.free(piece)

@@ -10,7 +10,7 @@ from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.pools import KvPool
 from kvconform.reference.allocators.base import ExtendingAllocator, PlainAllocator
 from kvconform.reference.allocators.paged import PagedAllocator
-from kvconform.reference.allocators.rows import Growth, cut_shared_pages, pages_for, read_extend
+from kvconform.reference.allocators.rows import Growth, pages_for, read_extend
 from kvconform.reference.allocators.token import TokenAllocator
 from kvconform.reference.indices import (
     as_list,
@@ -54,6 +54,8 @@ class SwaAllocator(ExtendingAllocator):
         self._held_free: list[int] = []
         self._held_peers: list[int] = []
         self._held_full: list[int] = []
+        self._held_segments: list[int] = []
+        self._held_segment_peers: list[int] = []
 
     def full_available_size(self) -> int:
         return self.full.available_size()
@@ -159,10 +161,13 @@ class SwaAllocator(ExtendingAllocator):
     # Release
 
     def free(self, free_index: Tensor) -> None:
-        """A group holds the call whole, so the mapping stays until the group ends."""
+        """Unless the rule is `page_start`, a group holds the call whole, so the mapping stays until it ends."""
         slots = as_list(free_index)
         self.check_free(slots)
-        if self._in_group:
+        if self._page_starts:
+            self.free_swa(free_index)
+            self.free_full(free_index)
+        elif self._in_group:
             self._held_free += slots
         else:
             self.full.free(free_index)
@@ -174,6 +179,8 @@ class SwaAllocator(ExtendingAllocator):
         require_within(slots, 0, self._last_slot, "slot")
         require_distinct([slot for slot in slots if slot > 0], "slot")
         self._check_peers(slots)
+        if self._page_starts and self.page_size == 1:
+            self._require_peers(slots)
         peers = self._unmap(slots)
         if self._in_group and self.group_holds_peers:
             self._held_peers += peers
@@ -188,18 +195,39 @@ class SwaAllocator(ExtendingAllocator):
         else:
             self.full.free(free_index)
 
+    def free_segments(self, segments: Iterable[Segment]) -> None:
+        segments = list(segments)
+        if self._page_starts:
+            first_slots = [slot for piece, _ in self._cut(segments) for slot in as_list(piece)[:: self.page_size]]
+            self._require_owned(first_slots)
+            self._require_peers(first_slots)
+        super().free_segments(segments)
+
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
-        pieces = [indices for indices, _ in cut_shared_pages(segments, self.page_size)]
+        pieces = [indices for indices, _ in self._cut(segments)]
         self._check_free_full([slot for piece in pieces for slot in as_list(piece)])
         for piece in pieces:
-            self.free_full(piece)
+            self._free_piece(piece, self.free_full)
+
+    def _free_piece(self, piece: Tensor, plain_free: Callable[[Tensor], None] | None = None) -> None:
+        """By the rule `page_start`, a paged pool gets a piece as a segment, and so keeps its row order."""
+        if not self._page_starts or self.page_size == 1:
+            (plain_free or self.free)(piece)
+            return
+        self._held_segments += as_list(piece)
+        self._held_segment_peers += self._unmap(as_list(piece))
+        if not self._in_group:
+            self._apply_held_frees()
 
     def _apply_held_frees(self) -> None:
         self._check_peers(self._held_free)
         self.full.free(as_tensor(self._held_free))
         self.window.free(as_tensor(self._unmap(self._held_free)))
+        self.window.free_segment(self._whole_pages(self._held_segment_peers), start_pos=0)
         self.window.free(as_tensor(self._held_peers))
         self.full.free(as_tensor(self._held_full))
+        self.full.free_segment(self._whole_pages(self._held_segments), start_pos=0)
+        self._held_segments, self._held_segment_peers = [], []
         self._held_free, self._held_peers, self._held_full = [], [], []
 
     def _whole_pages(self, slots: list[int]) -> Tensor:
@@ -250,11 +278,15 @@ class SwaAllocator(ExtendingAllocator):
         require_distinct(peers, "window slot")
         self._require_owned_peers(peers)
 
+    def _require_peers(self, slots: list[int]) -> None:
+        for slot in slots:
+            require(int(self.full_to_swa_index_mapping[slot]) > 0, f"slot {slot} has no window slot")
+
     def _require_owned(self, slots: list[int]) -> None:
-        self._require_callers(self.full, slots, self._held_free + self._held_full, "slot")
+        self._require_callers(self.full, slots, self._held_free + self._held_full + self._held_segments, "slot")
 
     def _require_owned_peers(self, peers: list[int]) -> None:
-        self._require_callers(self.window, peers, self._held_peers, "window slot")
+        self._require_callers(self.window, peers, self._held_peers + self._held_segment_peers, "window slot")
 
     def _require_callers(self, pool: PlainAllocator, slots: list[int], held: list[int], noun: str) -> None:
         held_pages = {slot // self.page_size for slot in held}

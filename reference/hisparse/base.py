@@ -11,7 +11,7 @@ from kvconform.contract.configs import ExtendingConfig
 from kvconform.contract.pools import KvPool
 from kvconform.reference.allocators.base import ExtendingAllocator
 from kvconform.reference.allocators.paged import PagedAllocator
-from kvconform.reference.allocators.rows import Growth, cut_shared_pages
+from kvconform.reference.allocators.rows import Growth
 from kvconform.reference.allocators.swa import SwaAllocator
 from kvconform.reference.indices import as_list, as_tensor, require, require_distinct, require_within
 
@@ -132,7 +132,7 @@ class TwoPoolAllocator(ExtendingAllocator):
     def free_segments(self, segments: Iterable[Segment]) -> None:
         """The slots that are cut from a later piece are unmapped with their page, by the earlier piece."""
         segments = list(segments)
-        pieces = cut_shared_pages(segments, self.page_size)
+        pieces = self._cut(segments)
         self.check_free([slot for indices, _ in segments for slot in as_list(indices)])
         for piece, _ in pieces:
             self._free_piece(piece)

@@ -24,11 +24,13 @@ class ReqToTokenPool:
         self.device = torch.device("cpu")
         self.req_to_token = torch.zeros(self.size + 1, self.max_context_len, dtype=torch.int32)
         self.req_generation = torch.zeros(self.size + 1, dtype=torch.int64)
+        self._keeps_generations = config.generation_rule == "kept"
         self.clear()
 
     def clear(self) -> None:
         self.free_slots = list(range(1, self.size + 1))
-        self.req_generation[:] = 0
+        if not self._keeps_generations:
+            self.req_generation[:] = 0
 
     def available_size(self) -> int:
         return len(self.free_slots)

@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from kvconform.contract.profiles import PROFILES
+from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES
 
 TESTED = (Version("0.5.19"), Version("1.0.1"))
 """The releases that the adapter has been run with."""
@@ -22,7 +22,7 @@ def profile_of(version: Version, paged_allocator: object) -> str:
     ancestors = [each.__name__ for each in getattr(paged_allocator, "__mro__", ())]
     if "NPUPagedTokenToKVPoolAllocator" not in ancestors:
         return profile
-    return profile + _ASCEND if profile + _ASCEND in PROFILES else f"sglang-0.5.19{_ASCEND}"
+    return profile + _ASCEND if profile + _ASCEND in PROFILES else DEFAULT_PROFILE + _ASCEND
 
 
 def version_warnings(version: Version) -> list[str]:
