@@ -16,7 +16,7 @@ from kvconform.conformance.catalog import all_cases
 from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
 from kvconform.engine.runner import run
 from kvconform.optimized.backend import torch_backend
-from kvconform.optimized.kernels.triton import jit
+from kvconform.optimized.kernels.triton import compress_plan, compress_step, jit
 from kvconform.reference.backend import REFERENCE
 
 TRITON = load_backend("triton", "cpu")
@@ -45,6 +45,8 @@ def signature(args):
 
 def test_every_kernel_compiles_for_sm_90_and_gfx942(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compress_step, "INTERPRETED_TILE", compress_step.TILE)  # The sizes that a GPU gets.
+    monkeypatch.setattr(compress_plan, "INTERPRETED_PREFILL_BLOCK", compress_plan.BLOCK)
     launches = record_launches(case for case in all_cases() if case.level == "smoke")
     variants = {
         (function, *signature(args).values()): (function, args, constants) for function, args, constants in launches
