@@ -88,7 +88,8 @@ class Suite:
     def _explain(self, worker: Worker, failed: Run, result: Result) -> None:
         assert failed.failure is not None
         name, rule = worker.choice.name, failed.failure.rule
-        waiver = next((each for each in self.waivers if each.waives(result.case, rule.id)), None)
+        message = "\n".join(describe_failure(failed, result.case, worker.facts))
+        waiver = next((each for each in self.waivers if each.waives(result.case, rule.id, message)), None)
         seconds = 0 if waiver else LATER_SHRINK_SECONDS if (name, rule.id) in self._broken else FIRST_SHRINK_SECONDS
         if not waiver:
             self._broken.add((name, rule.id))

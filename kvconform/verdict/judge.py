@@ -56,7 +56,7 @@ def _idle_waiver(report: Report, waiver: Waiver) -> str | None:
     ]
     if not covered or any(each.outcome == "not run" for each in covered):
         return None
-    if any(each.outcome == "waived" and waiver.waives(each.case, each.broken_rule) for each in covered):
+    if any(each.outcome == "waived" and waiver.waives(each.case, each.broken_rule, each.message) for each in covered):
         return None
     if all(each.outcome == "unsupported" for each in covered):
         return f"{waiver} matches nothing: its cases are unsupported"

@@ -19,6 +19,8 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     case: str | None = None
     """A case id, or a pattern with `*`."""
     rule: str | None = None
+    shows: tuple[str, ...] = ()
+    """Texts that must all be in the failure's message, such as a call's name or an error."""
     link: str | None = None
     expires: datetime.date | None = None
     """The last day on which it holds."""
@@ -35,8 +37,9 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     def covers(self, case: str) -> bool:
         return fnmatchcase(case, self.case or "*")
 
-    def waives(self, case: str, broken_rule: str | None) -> bool:
-        return self.covers(case) and self.rule in (None, broken_rule) and not self.has_expired()
+    def waives(self, case: str, broken_rule: str | None, message: str) -> bool:
+        fits = self.rule in (None, broken_rule) and all(text in message for text in self.shows)
+        return fits and self.covers(case) and not self.has_expired()
 
     def has_expired(self) -> bool:
         return self.expires is not None and self.expires < datetime.date.today()
