@@ -62,7 +62,10 @@ class ReadPage(Operation, frozen=True):
             seen = f"{item_len} bytes at byte {start} of {storage.nbytes()}"
             raise BrokenRuleError(self.rule, Difference(f"page {self.page}", f"{due_len} bytes of the buffer", seen))
         page = torch.empty(0, dtype=torch.uint8, device=view.device).set_(storage, start, (item_len,), (1,))
-        return page.cpu().view(config.page_size, -1, view.shape[-1] * view.itemsize)
+        width = view.shape[-1] * view.itemsize
+        if view.shape[-3] == config.page_size and view.stride(-2) > view.stride(-3):  # A page of a head-major pool.
+            return page.cpu().view(-1, config.page_size, width).transpose(0, 1)
+        return page.cpu().view(config.page_size, -1, width)
 
 
 class LayerWaits(Operation, frozen=True):

@@ -12,6 +12,7 @@ from kvconform.adapters import sglang as families
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.part import Part
 from kvconform.adapters.sglang.releases import nearest_profile, profile_of, version_warnings
+from kvconform.adapters.sglang.signatures import misfits
 from kvconform.contract import Backend, BackendUnavailableError
 
 
@@ -66,6 +67,8 @@ def _adopt(sglang: Installation, backend: Backend, component: str, cls: Any, ori
     )
     if origin != "stock":
         backend = replace(backend, index_dtype=None)  # A port has no way to declare its width to SGLang.
+        if not part.obstacle(sglang) and sglang.has(part.stock):
+            backend = replace(backend, warnings=[*backend.warnings, *misfits(cls, sglang.find(part.stock))])
     return replace(backend, profile=profile_of(sglang.version, cls)) if part.hook == "paged" else backend
 
 

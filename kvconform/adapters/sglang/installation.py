@@ -41,12 +41,14 @@ class Installation:
             self.platform.init_backend()
         self._settings: Any = None
         self.configure()
+        if self.has("runtime_context:ParallelContext.override_permanently"):  # A server learns it from its group.
+            self.find("runtime_context:get_parallel")().override_permanently(attn_dcp_rank=0)
 
     def find(self, name: str) -> Any:
-        """`module:name` below `sglang.srt`."""
+        """`module:name` below `sglang.srt`, or with its full name."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of each quantization method that the device lacks.
-            return pkgutil.resolve_name(f"sglang.srt.{name}")
+            return pkgutil.resolve_name(name if name.startswith("sglang.") else f"sglang.srt.{name}")
 
     def has(self, name: str) -> bool:
         """A package that SGLang needs and lacks is still an error."""
