@@ -4,6 +4,7 @@ SGLang takes the reference's place in seeded traffic, so every result and observ
 A run that meets one of its defects is left out, and printed with its first difference from the reference.
 """
 
+import gzip
 from dataclasses import replace
 from importlib import metadata
 
@@ -37,6 +38,7 @@ def main() -> None:
                 if checked.failure is None:
                     path = TRACES / component / f"sglang-{version.replace('.', '_')}-{number:04}.jsonl.gz"
                     write_trace(path, _recorded(checked, sglang), f"sglang {version}", f"traffic/{name} (seed {seed})")
+                    path.write_bytes(gzip.compress(path.read_bytes(), mtime=0))
                     break
                 print(f"{case.id}, seed {seed}: {checked.calls[-1].operation.op}: {checked.failure.difference.where}")
 
