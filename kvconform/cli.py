@@ -73,6 +73,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_compare_options(compare.add_argument)
 
+    faults = command("faults", "Check that the suite catches planted faults", "Exit 1 if one survives.")
+    faults.add_argument("names", nargs="*", metavar="FAULT", help="the faults to try (default: all)")
+    faults.add_argument("--seed", type=int, default=0, help="seeds the generated scenarios (default: 0)")
+    faults.add_argument("--json", action="store_true", help="prints one JSON object in place of the table")
+
     merge = command("merge", "Join the reports of a split run", "Exit 0: it passes. 1: it fails. 2: bad input.")
     merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT", help="a report's folder, or its report.json")
     merge.add_argument("--report", type=Path, required=True, metavar="DIR", help="where the joined report goes")

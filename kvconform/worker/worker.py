@@ -29,7 +29,7 @@ class Worker:
 
     def __init__(self, choice: Choice, seconds: float | None) -> None:
         """Raises BackendUnavailableError, also if loading the backend crashes or hangs."""
-        self.choice, self._seconds = choice, seconds
+        self.choice, self.seconds = choice, seconds
         self._folder = tempfile.TemporaryDirectory(prefix="kvconform-")
         self._journal = Path(self._folder.name, "journal")
         self._process: Process | None = None
@@ -82,17 +82,17 @@ class Worker:
         if self._bench is not None:
             return self._bench.attempt(fields)
         assert self._process is not None
-        assert self._seconds is not None
-        outcome: Outcome = self._process.ask(cloudpickle.dumps(fields), self._seconds)
+        assert self.seconds is not None
+        outcome: Outcome = self._process.ask(cloudpickle.dumps(fields), self.seconds)
         return outcome
 
     def _start(self) -> Facts:
-        if self._seconds is None:
+        if self.seconds is None:
             self._bench = Bench(self.choice, self._journal)
             return self._bench.facts()
         try:
             self._process = Process(serve, self.choice, self._journal, log=Path(self._folder.name, "log"))
-            facts: Facts = self._process.answer(self._seconds)
+            facts: Facts = self._process.answer(self.seconds)
         except BrokenRuleError as ended:
             self._stop()
             due, seen, where = ended.difference.due, ended.difference.seen, ended.difference.where

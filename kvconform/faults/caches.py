@@ -1,0 +1,48 @@
+"""Faults against the rules of the caches, the lifecycle and the tiers."""
+
+from kvconform.faults.fault import against, alone, configured, first, gives, skipped, then
+
+_RADIX, _TIERED = "cache.radix", "cache.tiered"
+
+# fmt: off
+FAULTS = [
+    against("cache.match", _RADIX, "A match leaves out its last node.", _usable=gives(lambda count: max(count - 1, 0))),
+    against("cache.insert", _RADIX, "An insert keeps the caller's duplicates.", _absorb=skipped),
+    against("cache.evict", _RADIX, "The newest leaf goes first.", new=configured(eviction_policy="mru")),
+    against("cache.lock", _RADIX, "An unlock does nothing.", dec_lock_ref=skipped),
+    against("cache.free-order", _RADIX, "An eviction frees page by page.",
+        _free_node=lambda call: [call.subject.token_to_kv_pool_allocator.free(page) for page in call[0].pages.split(1)]),
+    alone("cache.evicts-enough", _RADIX, "An eviction stops at half.",
+        evict=lambda call: call(call[0]._replace(num_tokens=call[0].num_tokens // 2))),
+    alone("cache.locked-stays", _RADIX, "A locked leaf can be evicted.", _is_candidate=lambda call: not call[0].children,
+        _remove=first(lambda call: setattr(call.subject, "_protected", call.subject._protected - bool(call[0].locks) * (call[0].end - call[0].start)))),
+    alone("cache.one-owner", _RADIX, "An eviction frees nothing.", _free_node=skipped),
+    alone("cache.right-prefix", _RADIX, "All keys share one namespace.",
+        _keys__read=gives(lambda key: key._replace(namespace=None))),
+    alone("cache.sizes", _RADIX, "Locked slots count as evictable.",
+        evictable_size=lambda call: call() + call.subject.protected_size()),
+    against("storage.page-hash", "storage.page_hash", "A chain starts anew in each call.",
+        hash_pages=lambda call: call(call[0], None)),
+    against("storage.hash-to-int64", "storage.page_hash", "The number is unsigned.",
+        hash_to_int64=gives(lambda number: number % (1 << 64))),
+
+    against("lifecycle.admit", "lifecycle", "Admission does not record its match.",
+        admit=lambda call: call()[:0]),
+    against("lifecycle.grow", "lifecycle", "A decode's slots come in reverse.",
+        alloc_for_decode=gives(lambda slots: slots.flip(0))),
+    against("lifecycle.share", "lifecycle", "A chunk is not shared.", maybe_cache_unfinished_req=skipped),
+    against("lifecycle.slide", "lifecycle", "The window never slides.", free_swa_out_of_window_slots=skipped),
+    against("lifecycle.make-room", "lifecycle", "Twice the room is made.",
+        evict_from_tree_cache=lambda call: call(call[0], 2 * call[1])),
+    against("lifecycle.release", "lifecycle", "A release always inserts.",
+        release_kv_cache=lambda call: call(is_insert=True)),
+    against("lifecycle.page-info", "lifecycle", "A partial page is not counted.",
+        kv_to_page_num=lambda call: call[0] // call[1]),
+    against("lifecycle.retraction", "lifecycle", "A restore writes nothing.",
+        tree_cache__token_to_kv_pool_allocator__load_cpu_copy=skipped),
+    against("lifecycle.reads-back", "lifecycle", "A cached row keeps its own, freed slots.",
+        tree_cache__token_to_kv_pool_allocator__free_segments=then(lambda call, _: None)),
+    alone("lifecycle.locked-prefix", "lifecycle", "A request's lock is never dropped.",
+        tree_cache__dec_lock_ref=skipped),
+]
+# fmt: on
