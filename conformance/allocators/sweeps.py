@@ -62,6 +62,17 @@ def long_rows(page_size: int) -> Sweep:
     return 2100, [grow, grow, FinishInPieces(1, [(1, WHOLE_ROW)])]
 
 
+def doubling(longest: int) -> SweepOf:
+    """Each power of two, in a row of its own: a kernel must serve them all with the same block."""
+
+    def sweep(page_size: int) -> Sweep:
+        lengths = [1 << exponent for exponent in range(longest.bit_length())]
+        steps = [step for length in lengths for step in (Grow([(0, length)]), Finish([0]))]
+        return longest // page_size, list(steps)
+
+    return sweep
+
+
 def _freeing(page_size: int, frees: list[Move], grouped: bool = False) -> Sweep:
     """Each free has a row of its own. Rows grow in turns, so their pages are apart."""
     turn = Grow([(request, page_size) for request in range(len(frees))])
@@ -142,6 +153,8 @@ def cases() -> Iterator[Case]:
     yield sweep_case(TOKEN, "batch-sizes", "standard", 1, batch_sizes(1, 2, 1023, 1025))
     yield sweep_case(TOKEN, "segment-cuts", "standard", 1, segment_cuts)
     yield Case.fixed("sweep/merge", "standard", _merge_threshold(TOKEN, 1, None))
+    yield sweep_case(PAGED, "doubling", "smoke", 16, doubling(1 << 10))
+    yield sweep_case(PAGED, "doubling", "standard", 128, doubling(1 << 17))
     for component in (PAGED, SWA):
         for page_size in PAGE_SIZES:
             usual: Level = "smoke" if page_size == 4 else "standard"

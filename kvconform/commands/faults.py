@@ -80,8 +80,8 @@ def _line(row: Row) -> str:
 def hunt(fault: Fault, cases: Sequence[Case], seed: int) -> Row:
     """Tries the fault's own component first, level by level, and then the required cases of all others."""
     row = Row(fault.name, fault.text, fault.stands_in_for, fault.alone)
-    own = sorted((case for case in cases if case.id.startswith(f"{fault.component}/")), key=_rank)
-    others = sorted((case for case in cases if case.level != "deep" and case not in own), key=_rank)
+    cases = [case for case in cases if case.level != "deep" or (fault.near != "/" and _is_near(fault, case))]
+    cases.sort(key=lambda case: (not _is_near(fault, case), not _is_own(fault, case), LEVELS.index(case.level)))
     choice = Choice(f"{Fault.__module__.rpartition('.')[0]}:{re.sub(r'[-.]', '_', fault.name)}", "cpu")
     can_die = fault.rule in (rules.NO_CRASH.id, rules.IN_TIME.id)
     try:
@@ -92,18 +92,22 @@ def hunt(fault: Fault, cases: Sequence[Case], seed: int) -> Row:
     with closing(worker):
         if fault.rule == rules.IN_TIME.id:
             worker.seconds = HANG_SECONDS
-        for case in own + others:
+        for case in cases:
             if failed := _catch(fault, worker, _scenario(case, seed, fault.alone)):
                 assert failed.failure is not None
-                small = failed if len(failed.calls) == 1 else worker.shrink(failed, SHRINK_SECONDS)
+                small = failed if len(failed.calls) == 1 or failed.failure.in_reference else worker.shrink(failed, SHRINK_SECONDS)
                 row.outcome, row.rule, row.steps = "caught", failed.failure.rule.id, len(small.calls)
                 row.level, row.case = case.level, case.id
                 break
     return row
 
 
-def _rank(case: Case) -> int:
-    return LEVELS.index(case.level)
+def _is_own(fault: Fault, case: Case) -> bool:
+    return case.id.startswith(f"{fault.component}/")
+
+
+def _is_near(fault: Fault, case: Case) -> bool:
+    return _is_own(fault, case) and fault.near in case.id
 
 
 def _scenario(case: Case, seed: int, alone: bool) -> Scenario:
@@ -115,7 +119,8 @@ def _catch(fault: Fault, worker: Worker, scenario: Scenario) -> Run | None:
     if fault.alone and any(isinstance(step, Call) and step.illegal for step in scenario.steps):
         return None
     with suppress(UnsupportedError):
-        _, made = worker.attempt(scenario)
+        in_its_place = fault.base == "reference"
+        made = run(scenario, worker.choice.load(), None) if in_its_place else worker.attempt(scenario)[1]
         if made.failure is not None and fault.rule in (None, made.failure.rule.id):
             same_steps = replace(scenario, steps=scenario.steps[: made.steps_played])
             return made if run(same_steps, REFERENCE, _correct(fault.base)).failure is None else None

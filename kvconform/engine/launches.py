@@ -5,7 +5,6 @@ three kinds of fault that a GPU shows only now and then.
 """
 
 import inspect
-import math
 import sys
 import threading
 from collections import Counter, defaultdict
@@ -34,12 +33,13 @@ class Variant(NamedTuple):
 
 
 class Launches:
-    """Each launch runs its instances last to first. A kernel's first with several instances also runs forward."""
+    """Each launch runs its instances last to first. A kernel's first with each form of grid also runs forward."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.variants: dict[str, set[Variant]] = defaultdict(set)
-        self.ran_both_ways: set[str] = set()
+        self.ran_both_ways: set[tuple[str, tuple[bool, ...]]] = set()
+        """Each is a kernel, and whether each axis of its grid had several instances."""
 
     def most_constants(self) -> dict[str, int]:
         """For each kernel, the most sets of constants that it had with one choice of argument types."""
@@ -59,21 +59,23 @@ class Launches:
         finally:
             _NOW.watcher = outer
 
-    def launch(self, function: Any, run: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def launch(self, function: Any, grid: Any, run: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         name = function.fn.__name__
         arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
         tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
         self.counts[name] += 1
         self.variants[name].add(_variant(function, arguments))
 
-        memory = {key: torch.empty(0, dtype=torch.uint8).set_(each.untyped_storage()) for key, each in tensors.items()}
-        compare = name not in self.ran_both_ways and sum(map(len, memory.values())) <= MAX_SNAPSHOT_BYTES
-        before = {key: each.clone() for key, each in memory.items() if compare}
         launch = _Launch(name, tensors)
-        launch.run(partial(run, *args, **kwargs), backward=True)
-        if not compare or launch.num_instances < 2:
+        form = tuple(size > 1 for size in (grid(arguments) if callable(grid) else grid))
+        size = sum(each.untyped_storage().nbytes() for each in tensors.values())
+        if not any(form) or (name, form) in self.ran_both_ways or size > MAX_SNAPSHOT_BYTES:
+            launch.run(partial(run, *args, **kwargs), backward=True)
             return
-        self.ran_both_ways.add(name)
+        self.ran_both_ways.add((name, form))
+        memory = {key: torch.empty(0, dtype=torch.uint8).set_(each.untyped_storage()) for key, each in tensors.items()}
+        before = {key: each.clone() for key, each in memory.items()}
+        launch.run(partial(run, *args, **kwargs), backward=True)
         backward = {key: each.clone() for key, each in memory.items()}
         for key, each in memory.items():
             each.copy_(before[key])
@@ -94,7 +96,7 @@ class _Launch:
             for key, each in tensors.items()
         }
         self._stray: BrokenRuleError | None = None
-        self.backward, self.num_instances = False, 0
+        self.backward = False
 
     def run(self, kernel: Callable[[], None], backward: bool) -> None:
         _NOW.launch, self.backward = self, backward
@@ -164,7 +166,7 @@ def _hook(interpreter: Any) -> None:
 
     def watched_launch(function: Any, grid: Any) -> Any:
         run = with_grid(function, grid)
-        return run if _NOW.watcher is None else partial(_NOW.watcher.launch, function, run)
+        return run if _NOW.watcher is None else partial(_NOW.watcher.launch, function, grid, run)
 
     def checked_load(pointers: Any, mask: Any, *rest: Any) -> Any:
         if _NOW.launch is not None:
@@ -177,10 +179,8 @@ def _hook(interpreter: Any) -> None:
         return store(pointers, values, mask, *rest)
 
     def enter_instance(*index: int) -> None:
-        if _NOW.launch is not None:
-            _NOW.launch.num_instances = math.prod(builder.grid_dim)
-            if _NOW.launch.backward:
-                index = tuple(size - 1 - at for size, at in zip(builder.grid_dim, index, strict=True))
+        if _NOW.launch is not None and _NOW.launch.backward:
+            index = tuple(size - 1 - at for size, at in zip(builder.grid_dim, index, strict=True))
         enter(*index)
 
     interpreter.InterpretedFunction.__getitem__ = watched_launch

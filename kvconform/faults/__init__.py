@@ -2,10 +2,10 @@
 
 import re
 
-from kvconform.faults import allocators, caches, calls, compressor, kinds, pools
+from kvconform.faults import allocators, caches, calls, compressor, kinds, pools, tiers
 from kvconform.faults.fault import Fault
 
-FAULTS = {fault.name: fault for module in (kinds, calls, allocators, pools, compressor, caches) for fault in module.FAULTS}
+FAULTS = {fault.name: fault for module in (kinds, calls, allocators, pools, compressor, caches, tiers) for fault in module.FAULTS}
 
 
 def __getattr__(attribute: str) -> Fault:

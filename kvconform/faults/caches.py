@@ -1,8 +1,14 @@
 """Faults against the rules of the caches, the lifecycle and the tiers."""
 
-from kvconform.faults.fault import against, alone, configured, first, gives, skipped, then
+from kvconform.faults.fault import Call, against, alone, configured, first, gives, skipped
 
 _RADIX, _TIERED = "cache.radix", "cache.tiered"
+
+
+def _unprotects(call: Call) -> None:
+    if call[0].locks:
+        call.subject._protected -= call[0].end - call[0].start
+
 
 # fmt: off
 FAULTS = [
@@ -14,8 +20,8 @@ FAULTS = [
         _free_node=lambda call: [call.subject.token_to_kv_pool_allocator.free(page) for page in call[0].pages.split(1)]),
     alone("cache.evicts-enough", _RADIX, "An eviction stops at half.",
         evict=lambda call: call(call[0]._replace(num_tokens=call[0].num_tokens // 2))),
-    alone("cache.locked-stays", _RADIX, "A locked leaf can be evicted.", _is_candidate=lambda call: not call[0].children,
-        _remove=first(lambda call: setattr(call.subject, "_protected", call.subject._protected - bool(call[0].locks) * (call[0].end - call[0].start)))),
+    alone("cache.locked-stays", _RADIX, "A locked leaf can be evicted.",
+        _is_candidate=lambda call: not call[0].children, _remove=first(_unprotects)),
     alone("cache.one-owner", _RADIX, "An eviction frees nothing.", _free_node=skipped),
     alone("cache.right-prefix", _RADIX, "All keys share one namespace.",
         _keys__read=gives(lambda key: key._replace(namespace=None))),
@@ -26,7 +32,7 @@ FAULTS = [
     against("storage.hash-to-int64", "storage.page_hash", "The number is unsigned.",
         hash_to_int64=gives(lambda number: number % (1 << 64))),
 
-    against("lifecycle.admit", "lifecycle", "Admission does not record its match.",
+    against("lifecycle.admit", "lifecycle", "Admission gives no prefix.",
         admit=lambda call: call()[:0]),
     against("lifecycle.grow", "lifecycle", "A decode's slots come in reverse.",
         alloc_for_decode=gives(lambda slots: slots.flip(0))),
@@ -40,8 +46,8 @@ FAULTS = [
         kv_to_page_num=lambda call: call[0] // call[1]),
     against("lifecycle.retraction", "lifecycle", "A restore writes nothing.",
         tree_cache__token_to_kv_pool_allocator__load_cpu_copy=skipped),
-    against("lifecycle.reads-back", "lifecycle", "A cached row keeps its own, freed slots.",
-        tree_cache__token_to_kv_pool_allocator__free_segments=then(lambda call, _: None)),
+    against("lifecycle.reads-back", "lifecycle", "The pool under the stack stores nothing.",
+        tree_cache__token_to_kv_pool_allocator___kvcache__set_kv_buffer=skipped),
     alone("lifecycle.locked-prefix", "lifecycle", "A request's lock is never dropped.",
         tree_cache__dec_lock_ref=skipped),
 ]

@@ -35,6 +35,6 @@ FAULTS = [
     against("call.no-crash", "allocator.token", "An allocation ends the process.", alloc=lambda _: os._exit(1)),
     against("call.in-time", "allocator.token", "An allocation never ends.", alloc=lambda _: threading.Event().wait()),
     replace(against("kernel.any-order", "pool.mha", "A move reads and writes in one launch.",
-        kernel__move=_moves_in_one_launch), base="triton"),
+        kernel__move=_moves_in_one_launch), base="triton", near="sweep/batch-sizes"),
 ]
 # fmt: on

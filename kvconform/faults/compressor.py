@@ -1,6 +1,7 @@
 """Faults against the rules of the compressor. A kernel's plan is int32, with one entry in each row."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,9 +16,9 @@ def _edits(plan: int, change: Callable[[Tensor], object]) -> Hook:
     return then(lambda call, plans: change(plans[plan][: int(call[2][1 + plan, -1])]))
 
 
-def _depends_on_the_cut(call: Call, _: None) -> None:
-    if call[2].is_decode:
-        call[4].copy_(torch.nextafter(call[4], call[4] + 1))
+def _depends_on_the_cut(call: Call, rows: Tensor) -> None:
+    if call[3].is_decode:
+        rows.copy_(torch.nextafter(rows, rows + 1))
 
 
 _PREFILL = "compressor.prefill_plan"
@@ -47,8 +48,8 @@ FAULTS = [
         kernel__write=lambda call: call() if call[2].is_decode else None),
     against("compressor.output-bound", "compressor.step", "The position bias is left out.",
         kernel__compress=lambda call: call(*call.args[:3], torch.zeros_like(call[3]))),
-    against("compressor.cuts", "compressor.step", "A decode's rows differ from a prefill's in the last bit.",
-        kernel__compress=then(_depends_on_the_cut)),
+    replace(against("compressor.cuts", "compressor.step", "A decode's rows differ from a prefill's in the last bit.",
+        compress_forward=then(_depends_on_the_cut)), base="reference"),
     against("compressor.window", "compressor.windows", "Rows before the first token have score 0.",
         kernel__gather=then(lambda call, _: call[3].masked_fill_(call[3] == -torch.inf, 0))),
 ]

@@ -42,8 +42,11 @@ class Fault:
     rule: str | None = None
     """If set, only a failure of this rule counts as a catch."""
     base: str = "torch"
+    """A fault on `reference` is run in the reference's place, for a rule that only the reference owes."""
     alone: bool = False
     """It is run without the reference, whose comparison would find it before the invariant does."""
+    near: str = "/"
+    """Cases with this in their id are tried first, which only saves time."""
     stands_in_for: str | None = None
     """The kind of fault, if that has nothing to break here or needs hardware to show."""
     needs_hardware: bool = False
@@ -81,6 +84,10 @@ def against(rule: str, component: str, text: str, /, **hooks: Hook) -> Fault:
 
 def alone(rule: str, component: str, text: str, /, **hooks: Hook) -> Fault:
     return Fault(rule, text, component, hooks, rule, alone=True)
+
+
+def near(part_of_id: str, fault: Fault) -> Fault:
+    return replace(fault, near=part_of_id)
 
 
 def skipped(call: Call) -> None:

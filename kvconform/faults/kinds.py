@@ -148,8 +148,8 @@ def _frees_unused_places(call: Call) -> None:
         call()
 
 
-def _on_triton(fault: Fault, rule: str) -> Fault:
-    return replace(fault, base="triton", rule=rule)
+def _on_triton(fault: Fault, rule: str, near: str = "/") -> Fault:
+    return replace(fault, base="triton", rule=rule, near=near)
 
 
 def _nearest(fault: Fault, needs_hardware: bool = False) -> Fault:
@@ -168,7 +168,7 @@ FAULTS = [
     kind("deferred-free-aliases-input", "allocator.paged", "A group keeps the caller's tensor, not a copy.",
         free=lambda call: call.subject._held_slots.append(call[0]) if call.subject._grouping else call()),
     _on_triton(kind("recompile-per-size", "allocator.paged", "The extend's block size follows its length.",
-        kernel__extend=_block_follows_length), "kernel.few-variants"),
+        kernel__extend=_block_follows_length), "kernel.few-variants", "doubling"),
     _on_triton(kind("host-sync-on-free", "allocator.paged", "A segment free finds its distinct pages on the device.",
         free_segment=first(lambda call: torch.unique(call[0] // call.subject.page_size))), "call.no-wait"),
     _nearest(kind("on-chip-buffer-overflow", "allocator.paged", "An extend of over 65,536 tokens raises.",
@@ -190,8 +190,8 @@ FAULTS = [
     _nearest(kind("host-slots-unaligned-length", "allocator.hisparse_dsv4", "A free rounds its length down to the ratio.",
         free=lambda call: call(call[0][: len(call[0]) // 4 * 4]))),
 
-    kind("offset-wraps-at-32-bits", "pool.mla", "A store computes its offset in 32 bits.",
-        kernel__store=_wraps_at_32_bits),
+    replace(kind("offset-wraps-at-32-bits", "pool.mla", "A store computes its offset in 32 bits.",
+        kernel__store=_wraps_at_32_bits), near="past-31-bits"),
     kind("strided-source", "pool.mha", "A store ignores the strides of its rows.",
         kernel__store=lambda call: call(call[0], call[1], _as_if_packed(call[2]))),
     kind("strided-destination", "pool.mla", "A store ignores the gaps between its target's rows.",
