@@ -35,7 +35,7 @@ from kvconform.engine.context import Context
 from kvconform.engine.errors import BrokenRuleError, Difference, UnsupportedError, expect
 from kvconform.engine.runner import Failure, run
 from kvconform.engine.scenario import Scenario, Session, Step
-from kvconform.engine.values import Value
+from kvconform.engine.values import Value, within
 
 PROCESS_SECONDS = 300
 Moves = Annotated[int, msgspec.Meta(ge=0, le=10_000)]
@@ -73,7 +73,7 @@ class Stress(Operation, frozen=True):
             finally:
                 sys.setswitchinterval(interval)
         if failure is not None:
-            raise BrokenRuleError(failure.rule, failure.difference)
+            raise BrokenRuleError(rules.THREADS, within(failure.rule.id, failure.difference))
 
 
 @dataclass

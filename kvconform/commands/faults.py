@@ -73,7 +73,9 @@ def main(options: argparse.Namespace) -> int:
 def _line(row: Row) -> str:
     if row.outcome != "caught":
         return f"{row.fault:40}{row.outcome.upper()}: {row.reason or row.change}"
-    notes = [" (without the reference)"] * row.alone + [f" (nearest equivalent: {row.change})"] * bool(row.stands_in_for)
+    notes = [" (without the reference)"] * row.alone + [f" (nearest equivalent: {row.change})"] * bool(
+        row.stands_in_for
+    )
     return f"{row.fault:40}{row.rule:28}{row.level:10}{row.steps:<7}{row.case}{''.join(notes)}"
 
 
@@ -95,7 +97,11 @@ def hunt(fault: Fault, cases: Sequence[Case], seed: int) -> Row:
         for case in cases:
             if failed := _catch(fault, worker, _scenario(case, seed, fault.alone)):
                 assert failed.failure is not None
-                small = failed if len(failed.calls) == 1 or failed.failure.in_reference else worker.shrink(failed, SHRINK_SECONDS)
+                small = (
+                    failed
+                    if len(failed.calls) == 1 or failed.failure.in_reference
+                    else worker.shrink(failed, SHRINK_SECONDS)
+                )
                 row.outcome, row.rule, row.steps = "caught", failed.failure.rule.id, len(small.calls)
                 row.level, row.case = case.level, case.id
                 break

@@ -5,7 +5,11 @@ import re
 from kvconform.faults import allocators, caches, calls, compressor, kinds, pools, tiers
 from kvconform.faults.fault import Fault
 
-FAULTS = {fault.name: fault for module in (kinds, calls, allocators, pools, compressor, caches, tiers) for fault in module.FAULTS}
+FAULTS: dict[str, Fault] = {
+    fault.name: fault
+    for module in (kinds, calls, allocators, pools, compressor, caches, tiers)
+    for fault in module.FAULTS
+}
 
 
 def __getattr__(attribute: str) -> Fault:

@@ -21,6 +21,11 @@ def _bound_to_one_page(call: Call, _: object) -> None:
     table[1:].masked_fill_(table[1:] > 0, int(table.max()))
 
 
+def _unflags(call: Call, _: object) -> None:
+    for req in call[0]:
+        req.kv.mamba_needs_clear = False
+
+
 _HYBRID, _UNIFIED = "pool.hybrid_req_to_token", "allocator.unified_swa"
 
 # fmt: off
@@ -65,7 +70,8 @@ FAULTS = [
     against("unified.placement", _UNIFIED, "The full side binds in reverse.",
         _full__bind=lambda call: call(call[0][::-1])),
     against("unified.transfer", _UNIFIED, "A transfer does nothing.", transfer_swa_pages=skipped),
-    against("unified.translate", _UNIFIED, "A slot translates to itself.", translate_kv_loc=lambda call: call[0].long()),
+    against("unified.translate", _UNIFIED, "A slot translates to itself.",
+        translate_kv_loc=lambda call: call[0].long()),
     alone("unified.bound", _UNIFIED, "A window free does nothing.", free_swa=skipped),
     alone("unified.disjoint", _UNIFIED, "All pages get one window page.", _bind=then(_bound_to_one_page)),
     alone("unified.packed", _UNIFIED, "Compaction is always lazy.", new=configured(lazy_compaction=True)),
@@ -89,7 +95,7 @@ FAULTS = [
     against("mamba.release", _HYBRID, "The place to keep is freed too.",
         free_mamba_cache=lambda call: call.real(call[0])),
     against("mamba.request", _HYBRID, "A new slot is not flagged.",
-        alloc=then(lambda call, _: [setattr(req.kv, "mamba_needs_clear", False) for req in call[0]])),
+        alloc=then(_unflags)),
     against("mamba.states", _HYBRID, "A copy leaves out the temporal state.",
         mamba_pool__copy_from=keeps(lambda call: call.subject.mamba_pool.mamba_cache.temporal)),
     against("mamba.tracking", _HYBRID, "A donation gives the new slot.",

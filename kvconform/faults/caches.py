@@ -17,7 +17,7 @@ FAULTS = [
     against("cache.evict", _RADIX, "The newest leaf goes first.", new=configured(eviction_policy="mru")),
     against("cache.lock", _RADIX, "An unlock does nothing.", dec_lock_ref=skipped),
     against("cache.free-order", _RADIX, "An eviction frees page by page.",
-        _free_node=lambda call: [call.subject.token_to_kv_pool_allocator.free(page) for page in call[0].pages.split(1)]),
+        _free_node=lambda call: [*map(call.subject.token_to_kv_pool_allocator.free, call[0].pages.split(1))]),
     alone("cache.evicts-enough", _RADIX, "An eviction stops at half.",
         evict=lambda call: call(call[0]._replace(num_tokens=call[0].num_tokens // 2))),
     alone("cache.locked-stays", _RADIX, "A locked leaf can be evicted.",

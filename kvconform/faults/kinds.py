@@ -187,7 +187,7 @@ FAULTS = [
         available_size=lambda call: call.subject.logical_attn_allocator.available_size())),
     kind("wrapper-misses-method", "allocator.hisparse_dsv4", "The wrapper lacks `free_full_segments`.",
         new=then(lambda _, allocator: delattr(allocator, "free_full_segments"))),
-    _nearest(kind("host-slots-unaligned-length", "allocator.hisparse_dsv4", "A free rounds its length down to the ratio.",
+    _nearest(kind("host-slots-unaligned-length", "allocator.hisparse_dsv4", "A free rounds its length down to 4.",
         free=lambda call: call(call[0][: len(call[0]) // 4 * 4]))),
 
     replace(kind("offset-wraps-at-32-bits", "pool.mla", "A store computes its offset in 32 bits.",

@@ -55,7 +55,8 @@ FAULTS = [
         evict_host=lambda call: call(min(call[0], 1))),
     against("tiers.load-back", _TIERED, "A load makes no room.",
         _make_device_room=lambda call: call[0] <= call.subject._room(0)),
-    against("tiers.events", _TIERED, "A finished write keeps its lock.", _written=lambda call: call(call[0], call[1], None)),
+    against("tiers.events", _TIERED, "A finished write keeps its lock.",
+        _written=lambda call: call(call[0], call[1], None)),
     against("tiers.prefetch", _TIERED, "A prefetch is not counted as occupying.",
         prefetch_from_storage=then(lambda call, _: setattr(call.subject, "prefetch_tokens_occupied", 0))),
     against("tiers.prefetch-end", _TIERED, "No prefetch is ever late.", _is_late=lambda _: False),
@@ -77,7 +78,8 @@ FAULTS = [
     alone("tiers.no-lock-at-rest", _TIERED, "A host lock is never dropped.",
         _host_lock=lambda call: call(call[0], max(call[1], 0))),
 
-    against("store.leading-pages", "storage.store", "A lookup counts past a gap.", batch_exists=_lookup_counts_past_a_gap),
+    against("store.leading-pages", "storage.store", "A lookup counts past a gap.",
+        batch_exists=_lookup_counts_past_a_gap),
     against("store.write", _FILES, "A write counts pages that did not fit.",
         batch_set=lambda call: max(call(), len(call[1]))),
     against("store.keys", "storage.store", "Removing does nothing.", remove=skipped),
@@ -85,6 +87,7 @@ FAULTS = [
     against("store.durable", _FILES, "Opening a store empties it.",
         new=then(lambda _, store: shutil.rmtree(store._root, ignore_errors=True))),
     against("store.damage-is-a-miss", _FILES, "A page's checksum is not checked.", _read=_reads_with_no_check),
-    near("killed", against("store.atomic", _FILES, "A page's file exists before it is written.", batch_set=_writes_in_place)),
+    near("killed", against("store.atomic", _FILES, "A page's file exists before it is written.",
+        batch_set=_writes_in_place)),
 ]
 # fmt: on

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections import Counter
 from concurrent.futures import Executor, ProcessPoolExecutor
-from itertools import accumulate, product
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -64,10 +64,10 @@ def main() -> None:
 def _survey(pool: Executor, kept: Path | None) -> list[Test]:
     """An old survey can only make a mutant miss the case that kills it."""
     known: list[Test] = pickle.loads(kept.read_bytes()) if kept and kept.exists() else []
-    cases = pool.submit(bench.case_ids).result()
-    tests = [test for test in known if test.case in cases]
+    wanted = dict.fromkeys(pool.submit(bench.pairs).result())
+    tests = [test for test in known if test[:2] in wanted]
     done = {test[:2] for test in tests}
-    pairs = [pair for pair in product(bench.BACKENDS, cases) if pair not in done]
+    pairs = [pair for pair in wanted if pair not in done]
     batches = [pairs[at : at + _CASES_PER_CHILD] for at in range(0, len(pairs), _CASES_PER_CHILD)]
     for batch in pool.map(bench.survey, batches):
         tests += batch

@@ -55,8 +55,14 @@ def _cases() -> dict[str, Any]:
     return {case.id: case for case in all_cases() if case.level != "deep"}
 
 
-def case_ids() -> list[str]:
-    return list(_cases())
+def pairs() -> list[tuple[str, str]]:
+    """Backends and cases. All backends share the host logic, so past the smoke level only `torch` runs that."""
+    return [
+        (backend, case.id)
+        for backend in BACKENDS
+        for case in _cases().values()
+        if backend == "torch" or case.level == "smoke" or case.id.startswith(("allocator.", "pool.", "compressor."))
+    ]
 
 
 @cache
@@ -106,7 +112,7 @@ def _in_child(work: Callable[[Callable[[Any], None]], None]) -> tuple[list[Any],
     return noted, code
 
 
-def survey(pairs: list[tuple[str, str]]) -> list[Test]:
+def survey(batch: list[tuple[str, str]]) -> list[Test]:
     """Runs each case on the code as it is. All must pass."""
 
     def work(note: Callable[[Any], None]) -> None:
@@ -114,7 +120,7 @@ def survey(pairs: list[tuple[str, str]]) -> list[Test]:
         for name in BACKENDS:
             _backend(name)
         coverage = Coverage(data_file=None, config_file=False, include=["*/optimized/*", f"*/{STARTS_PROCESSES}"])
-        for backend, case in pairs:
+        for backend, case in batch:
             if case.partition("/")[0] not in _backend(backend).factories:
                 note(Test(backend, case, 0, {}))
                 continue
@@ -133,7 +139,7 @@ def survey(pairs: list[tuple[str, str]]) -> list[Test]:
 
     tests, code = _in_child(work)
     if code:
-        raise RuntimeError("case {1} does not pass on {0} with no mutant".format(*pairs[len(tests)]))
+        raise RuntimeError("case {1} does not pass on {0} with no mutant".format(*batch[len(tests)]))
     return tests
 
 
