@@ -78,6 +78,9 @@ FAULTS = [
     alone("tiers.no-lock-at-rest", _TIERED, "A host lock is never dropped.",
         _host_lock=lambda call: call(call[0], max(call[1], 0))),
 
+    against("retraction.host-slots", "lifecycle.host_pool", "A backup's host slots are never freed.",
+        tree_cache__retraction_discard=skipped),
+
     against("store.leading-pages", "storage.store", "A lookup counts past a gap.",
         batch_exists=_lookup_counts_past_a_gap),
     against("store.write", _FILES, "A write counts pages that did not fit.",
