@@ -92,7 +92,7 @@ def _dsv4() -> Iterator[Case]:
     )
     yield from _refused(
         stories.DSV4,
-        slot_out_of_range=[op.SetExtraPack(4, [3], *pack(1)), op.SetWindowFused(2, [12], row), op.ClearRing(1)],
+        slot_out_of_range=[op.SetExtraPack(4, [4], *pack(1)), op.SetWindowFused(2, [12], row), op.ClearRing(1)],
         layer_without_the_part=[op.SetExtraFused(3, [1], row), index_keys(4, [32], 1), op.SetWindowFused(1, [4], row)],
         no_mapping=[op.ToWindow([4])],
     )

@@ -28,10 +28,9 @@ HISPARSE_C4 = HiSparseC4Config(size=8, page_size=4, layer_num=1)
 DSV4 = Dsv4Config(
     compression_ratios=(4, 0, 128, 4),
     start_layer=2,
-    page_size=128,
     swa_page_size=4,
     swa_size=8,
-    c4_size=32,
+    c4_size=64,
     c128_size=2,
     c4_state_pool_size=8,
     c128_state_pool_size=128,
@@ -165,9 +164,9 @@ def _dsv4_stories() -> Iterator[Case]:
     yield _story(
         "each-layer-finds-its-parts",
         DSV4,
-        *(Call(op.SetExtraPack(5, [32], *pack(1))), _has("c4", 5, 1, 0, "38")),
-        *(Call(op.SetExtraPack(4, [2], *pack(2))), _has("c128", 4, 2, 575, "40 02")),
-        *(Call(op.SetWindowPack(3, [4], *pack(1))), Call(index_keys(5, [95], 2)), _has("index", 5, 2, 4223, "40")),
+        *(Call(op.SetExtraPack(5, [64], *pack(1))), _has("c4", 5, 1, 0, "38")),
+        *(Call(op.SetExtraPack(4, [2], *pack(2))), _has("c128", 4, 1, 575, "40 02")),
+        *(Call(op.SetWindowPack(3, [4], *pack(1))), Call(index_keys(5, [95], 2)), _has("index", 5, 1, 4095, "40 00")),
         Call(op.ClearRing(0), state={"rings": {"c4": [8, 8], "c128": [128], "index": [8, 8]}}),
         level="standard",
     )
@@ -179,8 +178,8 @@ def _dsv4_stories() -> Iterator[Case]:
             op.Infos(),
             {
                 "starts": ["c4_nope 2", "c4_nope 5", "index_k 2", "index_k 5", "c128_nope 4"],
-                "lens": [38016, 38016, 12672, 12672, 4608],
-                "item_lens": [19008, 19008, 4224, 4224, 1152],
+                "lens": [74880, 74880, 16896, 16896, 3456],
+                "item_lens": [37440, 37440, 8448, 8448, 1728],
             },
         ),
         Call(

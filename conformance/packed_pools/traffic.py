@@ -17,7 +17,7 @@ PACKED: dict[str, Any] = {"dtype": "float8_e4m3fn", "kv_lora_rank": 512, "qk_rop
 _PLAIN: dict[str, Any] = {"dtype": "bfloat16", "kv_lora_rank": 32, "qk_rope_head_dim": 8}
 _LAYERS: dict[str, Any] = {"layer_num": 3, "start_layer": 2}
 _DSV4: dict[str, Any] = {"swa_size": 48, "c4_size": 64, "c4_state_pool_size": 17, "c128_state_pool_size": 256}
-_SMALL: dict[str, Any] = _DSV4 | {"page_size": 128, "swa_page_size": 16, "c128_size": 3, "state_dtype": "bfloat16"}
+_SMALL: dict[str, Any] = _DSV4 | {"swa_page_size": 16, "c128_size": 4, "state_dtype": "bfloat16"}
 
 CONFIGS: dict[str, list[Any]] = {
     "usual": [
@@ -37,7 +37,7 @@ CONFIGS: dict[str, list[Any]] = {
     "small-pages": [
         DsaConfig(dtype="float8_e4m3fn", kv_lora_rank=16, qk_rope_head_dim=4, layer_num=2, size=40, page_size=1),
         Dsv4KvConfig(size=40, page_size=2, layer_num=2),
-        Dsv4Config(**_DSV4, swa_page_size=16, c128_size=4, compression_ratios=(128,), speculative=True),
+        Dsv4Config(**_DSV4, page_size=128, swa_page_size=16, c128_size=3, compression_ratios=(128,), speculative=True),
     ],
 }
 
