@@ -67,8 +67,8 @@ class KvPoolComponent(Component):
             return rules.CAST if converts else operation.rule
         layer, at, head, element = index
         match operation:
-            case op.Write(layer_id, loc) if layer_id == config.start_layer + layer and at + 1 in loc:
-                return _blame_write(config, operation, observation, (loc.index(at + 1), head, element))
+            case op.Write(layer_id) if layer_id == config.start_layer + layer and at + 1 in operation.slots():
+                return _blame_write(config, operation, observation, (operation.slots().index(at + 1), head, element))
             case op.MoveSlots(targets, _) | op.Restore(_, targets) if at + 1 in targets:
                 return operation.rule
         return rules.STRAY_WRITE
@@ -97,5 +97,5 @@ COMMON: list[type[Operation]] = [
     *(op.Read, op.MoveSlots, op.Backup, op.Restore),
     *(probes.SizeBytes, probes.BufferInfos, probes.ReadPage, probes.LayerWaits),
 ]
-MHA = KvPoolComponent(MhaConfig, [op.SetKv, *COMMON])
+MHA = KvPoolComponent(MhaConfig, [op.SetKv, op.SetPrefixes, *COMMON])
 MLA = KvPoolComponent(MlaConfig, [op.SetRow, op.SetParts, op.GetParts, *COMMON])

@@ -30,6 +30,7 @@ def cases() -> Iterator[Case]:
             ],
         }
         if component is MHA:
+            wrong["wrong-commit"] = [op.SetPrefixes(3, [4, 5], one, one, commit_lens=[count]) for count in (-1, 3)]
             wrong["mixed-dtypes"] = [op.SetKv(3, [4, 5], one, wide)]
             wrong["wrong-scale"] = [op.SetKv(3, [4, 5], wide, wide, 1.0, scale) for scale in (0.0, -1.0, 1e39)]
         for name, operations in wrong.items():

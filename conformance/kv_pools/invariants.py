@@ -28,13 +28,13 @@ class PoolInvariants:
             old, new = bits(before[buffer].tensor), bits(after[buffer].tensor)
             due = old.clone()
             match operation:
-                case op.Write(layer_id, loc):
+                case op.Write(layer_id):
                     layer = layer_id - self._config.start_layer
                     parts = [
                         casts.by_pytorch(x.tensor(), self._dtype, scale) for x, scale in operation.sources()[buffer]
                     ]
                     rows, known = torch.cat([bits(x) for x, _ in parts], -1), torch.cat([mask for _, mask in parts], -1)
-                    _write(due[layer, None], new[layer, None], loc, rows[None], known[None])
+                    _write(due[layer, None], new[layer, None], operation.slots(), rows[None], known[None])
                 case op.MoveSlots(tgt_loc, src_loc):
                     _write(due, new, tgt_loc, *_read(old, src_loc))
                 case op.Backup(indices):

@@ -1,8 +1,9 @@
 """The calls that write and read a KV pool's rows, as a trace has them."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -21,6 +22,10 @@ class Write(Operation, frozen=True):
     rule = rules.STORE
     layer_id: Int
     loc: list[Int]
+
+    def slots(self) -> list[int]:
+        """Where each row goes."""
+        return self.loc
 
     def sources(self) -> dict[str, list[tuple[TensorRecord, float | None]]]:
         """For each buffer that it writes: the parts of the rows, side by side, each with its scale."""
@@ -50,12 +55,33 @@ class SetKv(Write, frozen=True):
         layer, keywords = _layer_arguments(self.layer_id, self.override)
         rows = context.data("cache_k", self.cache_k), context.data("cache_v", self.cache_v)
         scales = self._scale("k_scale", self.k_scale, context), self._scale("v_scale", self.v_scale, context)
-        subject.set_kv_buffer(layer, context.slots("loc", self.loc), *rows, *scales, **keywords)
+        getattr(subject, self.op)(layer, *self._targets(context), *rows, *scales, **keywords)
+
+    def _targets(self, context: Context) -> tuple[Tensor, ...]:
+        return (context.slots("loc", self.loc),)
 
     def _scale(self, name: str, scale: float | None, context: Context) -> Scale:
         if scale is None or not self.tensor_scales:
             return scale
         return context.data(name, TensorRecord.of(torch.tensor([scale], dtype=torch.float64).float()))[0]
+
+
+class SetPrefixes(SetKv, frozen=True, kw_only=True):
+    """`loc` has equally many slots for each commit length, request after request."""
+
+    op = "set_kv_buffer_prefix_valid"
+    commit_lens: Annotated[list[Int], msgspec.Meta(min_length=1)]
+
+    def slots(self) -> list[int]:
+        width = len(self.loc) // len(self.commit_lens)
+        return [slot if at % width < self.commit_lens[at // width] else 0 for at, slot in enumerate(self.loc)]
+
+    def _targets(self, context: Context) -> tuple[Tensor, ...]:
+        width, rest = divmod(len(self.loc), len(self.commit_lens))
+        if rest:
+            raise BadInputError(f"{len(self.loc)} slots are not {len(self.commit_lens)} rows of one length")
+        loc_2d = context.slots("loc", self.loc).view(len(self.commit_lens), width)
+        return loc_2d, context.slots("commit_lens", self.commit_lens)
 
 
 class SetRow(Write, frozen=True):

@@ -67,6 +67,14 @@ def _cast_stories() -> Iterator[Case]:
     yield _mha("a-scaled-value-is-rounded-twice", e4m3, 1, *twice)
     yield _mha("fp8-rows-are-not-cast-again", e4m3, 1, *_stores_as(rows(e4m3, [1]), rows(e4m3, [1]), scale=0.5))
 
+    drafts, kept = rows("bfloat16", [1], [2], [3], [4], [5], [6]), rows(e4m3, [1], [0], [0], [0], [5], [6])
+    commit = op.SetPrefixes(1, [4, 5, 6, 7, 9, 8], drafts, drafts, commit_lens=[1, 0, 2])
+    committed = read(op.Read(1, commit.loc), k=kept, v=kept)
+    yield _mha("committed-prefixes-are-cast-once", e4m3, 1, Call(commit), committed)
+    doubled = rows("bfloat16", [2], [4], [6], [8], [10], [12])
+    commit = msgspec.structs.replace(commit, cache_k=doubled, k_scale=2, override=True)
+    yield _mha("committed-prefixes-take-a-scale", e4m3, 1, Call(commit), committed)
+
     k = rows("bfloat16", [8, -2])
     yield _mha(
         "k-and-v-are-one-tensor",

@@ -30,10 +30,15 @@ class PackedPoolComponent(FieldComponent):
             if len(ids) > MAX_LAYERS:
                 raise BadInputError(f"{len(ids)} layers are past the limit of {MAX_LAYERS}")
             own = layout.part_config(config, part)
-            size += len(ids) * (own.size + own.page_size) * (132 if part == "index" else 656)
+            size += (
+                len(ids)
+                * (own.size + (getattr(own, "spare_slots", None) or 0) + own.page_size)
+                * (132 if part == "index" else 656)
+            )
         if isinstance(config, Dsv4Config):
             size += config.compression_ratios.count(4) * (config.c4_state_pool_size + 20) * 4 * (2048 + 512)
             size += config.compression_ratios.count(128) * (config.c128_state_pool_size + 384) * 4 * 1024
+            size += len(config.compression_ratios) * config.page_size * (584 + 132)  # Room for spare pages.
         if size > MAX_TENSOR_BYTES:
             raise BadInputError(f"a pool of about {size} bytes is past the limit of {MAX_TENSOR_BYTES}")
 

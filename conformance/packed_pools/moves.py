@@ -183,6 +183,8 @@ class ReadIndex(Move, frozen=True):
 
     requests: list[tuple[int, int]]
     layer: int = 0
+    apart: bool = False
+    """A DSA pool also gives the first request's keys alone, and its scales alone."""
 
     def play(self, session: Session) -> None:
         layer_id, own = _layer_id(session, "index", self.layer), layout.part_config(session.config, "index")
@@ -192,7 +194,7 @@ class ReadIndex(Move, frozen=True):
         rows = [_pages(own, first, -(-length // own.page_size)) for length, first in self.requests]
         width = max(map(len, rows)) + 1
         session.call(op.GetIndex(layer_id, lens, [(row + [0] * width)[:width] for row in rows]))
-        if isinstance(session.config, DsaConfig):
+        if self.apart and isinstance(session.config, DsaConfig):
             for kind in (op.GetIndexKeys, op.GetIndexScales):
                 session.call(kind(layer_id, lens[0], rows[0]))
 

@@ -165,23 +165,25 @@ def _dsv4_stories() -> Iterator[Case]:
         "each-layer-finds-its-parts",
         DSV4,
         *(Call(op.SetExtraPack(5, [64], *pack(1))), _has("c4", 5, 1, 0, "38")),
-        *(Call(op.SetExtraPack(4, [2], *pack(2))), _has("c128", 4, 1, 575, "40 02")),
+        *(Call(op.SetExtraPack(4, [2], *pack(2))), _has("c128", 4, 1, 575, "40 00")),
         *(Call(op.SetWindowPack(3, [4], *pack(1))), Call(index_keys(5, [95], 2)), _has("index", 5, 1, 4095, "40 00")),
         Call(op.ClearRing(0), state={"rings": {"c4": [8, 8], "c128": [128], "index": [8, 8]}}),
+        level="standard",
+    )
+    starts = ["c4_nope 2", "c4_nope 5", "index_k 2", "index_k 5", "c128_nope 4"]
+    item_lens = [37440, 37440, 8448, 8448, 1728]
+    lens = [5 * 37440, 5 * 37440, 5 * 8448, 5 * 8448, 129 * 1728]
+    yield _story(
+        "room-for-a-page-of-the-model",
+        msgspec.structs.replace(DSV4, spare_page_rule="model_page"),
+        Call(op.Infos(), {"starts": starts, "lens": lens, "item_lens": item_lens}),
         level="standard",
     )
     window, states = [f"swa_nope {layer}" for layer in range(2, 6)], ["c4_state 2", "c4_state 5"]
     yield _story(
         "buffer-lists",
-        DSV4,
-        Call(
-            op.Infos(),
-            {
-                "starts": ["c4_nope 2", "c4_nope 5", "index_k 2", "index_k 5", "c128_nope 4"],
-                "lens": [74880, 74880, 16896, 16896, 3456],
-                "item_lens": [37440, 37440, 8448, 8448, 1728],
-            },
-        ),
+        msgspec.structs.replace(DSV4, spare_page_rule="own_page"),
+        Call(op.Infos(), {"starts": starts, "lens": [2 * page for page in item_lens], "item_lens": item_lens}),
         Call(
             op.StateInfos(),
             {

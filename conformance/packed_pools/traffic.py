@@ -75,7 +75,7 @@ def draw_moves(random: Random, config: Any, rounds: int, strided: bool = False) 
         "set_mla_kv_buffer": lambda: moves.StoreRows([*slots(), 5], *where(), dtype(), coin(), strided),
         "set_index_k_scale_buffer": lambda: moves.StoreIndex([*slots(), 5], *where(), coin(), strided),
         "get_index_k_scale_buffer": lambda: moves.ReadIndex(
-            [(random.choice([0, 1, 63, 64, 65, 100]), random.randrange(9)) for _ in range(3)], random.randrange(6)
+            [(random.choice([0, 1, 63, 64, 65, 100]), random.randrange(9)) for _ in range(3)], random.randrange(6), True
         ),
         "move_kv_cache": lambda: moves.Shift(rotation()),
         "transfer_values_on_device": lambda: moves.Shift(rotation(), rows_only=True),

@@ -79,13 +79,17 @@ class Retract(Move, frozen=True):
 
 class Inspect(Move, frozen=True):
     def play(self, session: Session) -> None:
-        last = session.config.swa_attention_layer_ids[-1]
-        for probe in (probes.SizeBytes(), op.FullInfos(), op.WindowInfos(), probes.LayerWaits(last)):
+        for probe in (probes.SizeBytes(), op.FullInfos(), op.WindowInfos()):
             session.call(probe)
+        window = session.config.swa_attention_layer_ids
+        ids = window + session.config.full_attention_layer_ids
+        if max(ids) < len(ids):  # Where ids have gaps, SGLang's releases count layers in different ways.
+            session.call(probes.LayerWaits(window[-1]))
 
 
 def _scenario(dtype: DtypeName, page_size: int, length: int, form: IndexForm, random: Random) -> Scenario:
-    ids = random.sample(range(7), random.randint(3, 5))
+    count = random.randint(3, 5)
+    ids = random.sample(range(random.choice([count, 7])), count)
     split = random.randrange(1, len(ids))
     config = SwaPoolConfig(
         size=page_size * -(-random.randint(30, 60) // page_size),

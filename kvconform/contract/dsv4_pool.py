@@ -1,12 +1,15 @@
 """The pools of DeepSeek-V4: packed pages, index keys and compressor states, and the one pool that has them all."""
 
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from torch import Tensor
 
 from kvconform.contract.configs import Config
 from kvconform.contract.dsa_pool import IndexPool
 from kvconform.contract.pools import BufferInfos, TransferCounter
+
+SparePageRule = Literal["own_page", "model_page"]
+"""Besides its `size`, a compressed part has room for one page of its own, or for `page_size` slots of the model."""
 
 
 class PagesConfig(Config, frozen=True, kw_only=True):
@@ -15,9 +18,13 @@ class PagesConfig(Config, frozen=True, kw_only=True):
     size: int
     page_size: int
     layer_num: int
+    spare_slots: int | None = None
+    """If given, the buffer has whole pages for `size` and this many slots. If not, `(size + P + 1) // P` pages."""
     debug: bool = False
 
     def __post_init__(self) -> None:
+        if self.spare_slots is not None:
+            self._at_least(self.page_size, "spare_slots")
         self._at_least(1, "size", "page_size")
         self._at_least(0, "layer_num")
         if self.page_size.bit_count() != 1 or self.size % self.page_size:
@@ -61,6 +68,7 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
     speculative: bool = False
     """The state rings have 16 and 256 slots, and not 8 and 128."""
     enable_hisparse: bool = False
+    spare_page_rule: SparePageRule | None = None
     scale_floor: float = 1e-4
     debug: bool = False
 
@@ -69,6 +77,8 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
             raise ValueError(f"compression_ratios must be one or more of 0, 4 and 128, not {self.compression_ratios}")
         if self.state_dtype not in ("float32", "bfloat16"):
             raise ValueError(f"state_dtype must be float32 or bfloat16, not {self.state_dtype!r}")
+        if self.spare_page_rule not in (None, *get_args(SparePageRule)):
+            raise ValueError(f"spare_page_rule must be one of {get_args(SparePageRule)}, not {self.spare_page_rule!r}")
         self._at_least(0, "start_layer")
         self._at_least(1, "swa_page_size", "swa_size", "c4_size", "c128_size")
         self._at_least(1, "c4_state_pool_size", "c128_state_pool_size")
@@ -76,16 +86,26 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
             raise ValueError(f"page_size {self.page_size} is not a multiple of 128 and of swa_page_size")
         self.parts()
 
+    def options(self) -> tuple[str, ...]:
+        return ("spare_page_rule",)
+
     def parts(self) -> tuple[Dsv4KvConfig, Dsv4KvConfig, Dsv4KvConfig, Dsv4IndexConfig]:
         """The window pool, ratio 4, ratio 128, and the index pool."""
         ratios, page = self.compression_ratios, self.page_size
-        shared: dict[str, Any] = {"scale_floor": self.scale_floor, "debug": self.debug}
-        c4_kind = HiSparseC4Config if self.enable_hisparse else Dsv4KvConfig
+        spare, window_spare = (page, self.swa_page_size) if self.spare_page_rule == "model_page" else (None, None)
+        keys: dict[str, Any] = {"scale_floor": self.scale_floor, "debug": self.debug}
+        window: dict[str, Any] = {
+            "page_size": self.swa_page_size,
+            "layer_num": len(ratios),
+            "spare_slots": window_spare,
+        }
+        c4: dict[str, Any] = {"page_size": page // 4, "layer_num": ratios.count(4), "spare_slots": spare}
+        c128: dict[str, Any] = {"page_size": page // 128, "layer_num": ratios.count(128), "spare_slots": spare}
         return (
-            Dsv4KvConfig(size=self.swa_size, page_size=self.swa_page_size, layer_num=len(ratios), **shared),
-            c4_kind(size=self.c4_size, page_size=page // 4, layer_num=ratios.count(4), **shared),
-            Dsv4KvConfig(size=self.c128_size, page_size=page // 128, layer_num=ratios.count(128), **shared),
-            Dsv4IndexConfig(size=32 * self.c128_size, page_size=page // 4, layer_num=ratios.count(4), debug=self.debug),
+            Dsv4KvConfig(size=self.swa_size, **window, **keys),
+            (HiSparseC4Config if self.enable_hisparse else Dsv4KvConfig)(size=self.c4_size, **c4, **keys),
+            Dsv4KvConfig(size=self.c128_size, **c128, **keys),
+            Dsv4IndexConfig(size=32 * self.c128_size, **c4, debug=self.debug),
         )
 
 

@@ -108,6 +108,21 @@ class KvPool(Protocol):
     def get_kv_size_bytes(self) -> int | tuple[int, int]: ...
 
 
+class MhaPool(KvPool, Protocol):
+    def set_kv_buffer_prefix_valid(
+        self,
+        layer: Layer,
+        loc_2d: Tensor,
+        commit_lens: Tensor,
+        cache_k: Tensor,
+        cache_v: Tensor,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        layer_id_override: int | None = None,
+    ) -> None:
+        """Stores the first `commit_lens[b]` rows of request `b`, whose slots are row `b` of `loc_2d`."""
+
+
 class MlaPool(KvPool, Protocol):
     """One row per token: the latent ("nope") part, then the rope part. The value is the latent part."""
 

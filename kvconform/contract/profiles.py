@@ -15,6 +15,7 @@ _DEFAULTS = {
     "generation_rule": "reset",
     "c128_slot_rule": "request_row",
     "write_pad_rule": "ring",
+    "spare_page_rule": "own_page",
     "dead_side_rule": "joined",
     "selective_rule": "two_hits",
     "store_rule": "after_write",

@@ -9,9 +9,10 @@ from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import npu
 from kvconform.optimized.mla_indexed.pool import SplitMlaPool
 from kvconform.optimized.pools.base import KvPool
+from kvconform.optimized.pools.mha import PrefixWrites
 
 
-class AscendMhaPool(KvPool):
+class AscendMhaPool(KvPool, PrefixWrites):
     """One `[2, layers, pages, page_size, heads, dim]` block, or a block each if K and V differ in size.
 
     The plain form gives a layer as `[pages, page_size, heads, dim]`. The FIA form, for Ascend's fused attention,

@@ -1,16 +1,43 @@
 """pool.mha: a block for K and a block for V."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from kvconform.contract import MhaConfig
 from kvconform.contract.pools import Layer, Scale
-from kvconform.optimized.checks import check
+from kvconform.optimized.checks import check, check_range, check_vectors
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.base import KvPool
 
 
-class MhaPool(KvPool):
+class PrefixWrites:
+    """Rows that are not committed go to the padding slot, so their count is never needed on the host."""
+
+    set_kv_buffer: Callable[..., None]
+    _debug: bool
+
+    def set_kv_buffer_prefix_valid(
+        self,
+        layer: Layer,
+        loc_2d: Tensor,
+        commit_lens: Tensor,
+        cache_k: Tensor,
+        cache_v: Tensor,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        layer_id_override: int | None = None,
+    ) -> None:
+        check_vectors(commit_lens)
+        check(loc_2d.shape[:-1] == commit_lens.shape, "expected one row of slots for each commit length")
+        if self._debug:
+            check_range(commit_lens, 0, loc_2d.shape[1] + 1, "commit length")
+        loc = loc_2d * (torch.arange(loc_2d.shape[1], device=loc_2d.device) < commit_lens[:, None])
+        self.set_kv_buffer(layer, loc.flatten(), cache_k, cache_v, k_scale, v_scale, layer_id_override)
+
+
+class MhaPool(KvPool, PrefixWrites):
     def __init__(self, config: MhaConfig, kernels: Kernels, device: torch.device) -> None:
         dims = (config.head_dim, config.head_dim if config.v_head_dim is None else config.v_head_dim)
         super().__init__(config, [(config.head_num, dim) for dim in dims], kernels, device)

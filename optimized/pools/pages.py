@@ -41,7 +41,8 @@ class PagePool:
         self.size, self.page_size, self.layer_num = config.size, config.page_size, config.layer_num
         self.device = device
         self._debug, self._kernels = config.debug, kernels
-        num_pages = (self.size + 1) // self.page_size + 1
+        last_slot = self.size + (1 if config.spare_slots is None else config.spare_slots - 1)
+        num_pages = last_slot // self.page_size + 1
         self.block = torch.zeros((self.layer_num, num_pages, page_bytes), dtype=torch.uint8, device=device)
 
     def _lane(self, start: int, pitch: int, dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kvconform.contract import MhaConfig
 from kvconform.contract.pools import Layer, Scale
-from kvconform.reference.indices import require
+from kvconform.reference.indices import as_list, as_tensor, require, require_within
 from kvconform.reference.pools.base import KvPool
 from kvconform.reference.pools.cast import cast
 
@@ -32,6 +32,25 @@ class MhaPool(KvPool):
             (self._k[index], cast(cache_k, self.dtype, k_scale)),
             (self._v[index], cast(cache_v, self.dtype, v_scale)),
         )
+
+    def set_kv_buffer_prefix_valid(
+        self,
+        layer: Layer,
+        loc_2d: Tensor,
+        commit_lens: Tensor,
+        cache_k: Tensor,
+        cache_v: Tensor,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        layer_id_override: int | None = None,
+    ) -> None:
+        lengths = as_list(commit_lens)
+        require(loc_2d.dim() == 2 and len(loc_2d) == len(lengths), "loc_2d needs one row for each commit length")
+        require_within(lengths, 0, loc_2d.shape[1], "commit length")
+        slots = []
+        for row, length in zip(loc_2d, lengths, strict=True):
+            slots += as_list(row[:length]) + [0] * (len(row) - length)  # The others become padding.
+        self.set_kv_buffer(layer, as_tensor(slots), cache_k, cache_v, k_scale, v_scale, layer_id_override)
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
         return self._k[self._loaded_layer_index(layer_id)]

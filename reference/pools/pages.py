@@ -29,6 +29,8 @@ class PagePool:
         self.layer_num = config.layer_num
         self.device = torch.device("cpu")
         num_pages = (self.size + self.page_size + 1) // self.page_size
+        if config.spare_slots is not None:
+            num_pages = math.ceil((self.size + config.spare_slots) / self.page_size)
         self.buffers = [torch.zeros(num_pages, page_bytes, dtype=torch.uint8) for _ in range(self.layer_num)]
 
     def _buffer(self, layer_id: int) -> Tensor:

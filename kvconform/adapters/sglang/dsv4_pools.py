@@ -28,13 +28,19 @@ def _arguments(sglang: Installation, config: PagesConfig | Dsv4Config) -> dict[s
     }
 
 
+def _part(sglang: Installation, config: PagesConfig) -> dict[str, Any]:
+    if config.spare_slots is not None:
+        raise UnsupportedError("SGLang's parts get their spare slots from the whole pool")
+    return {"size": config.size, "layer_num": config.layer_num, **_arguments(sglang, config)}
+
+
 def keys(sglang: Installation, cls: Any, config: Dsv4KvConfig) -> Any:
-    return cls(config.size, layer_num=config.layer_num, **_WIDTHS, **_arguments(sglang, config))
+    return cls(**_WIDTHS, **_part(sglang, config))
 
 
 def index(sglang: Installation, cls: Any, config: Dsv4IndexConfig) -> Any:
     _check_index(config)
-    return cls(config.size, layer_num=config.layer_num, index_head_dim=128, **_arguments(sglang, config))
+    return cls(index_head_dim=128, **_part(sglang, config))
 
 
 def _check_index(config: Dsv4IndexConfig) -> None:

@@ -14,12 +14,12 @@ _MHA, _MLA = "mem_cache.pool_host.mha:MHATokenToKVPoolHost", "mem_cache.pool_hos
 def host_pool(
     sglang: Installation, cls: Any, config: HostConfig, create: Callable[..., Any], device_pool: Any = None
 ) -> Any:
+    if config.layout == "page_first_kv_split" and sglang.device.type != "npu":
+        raise UnsupportedError("SGLang has the split layout for Ascend's pool only")
     device_pool = device_pool or create(config.parts()[0])
     is_mha = isinstance(config, HostMhaConfig)
     if cls is sglang.find(_MHA) and device_pool.head_dim != device_pool.v_head_dim:
         cls = sglang.find("mem_cache.pool_host.mha:AsymmetricMHATokenToKVPoolHost")
-    if not is_mha and not hasattr(device_pool, "index_head_dim"):
-        device_pool.index_head_dim = None  # The split layout asks for it, and only Ascend's pool has it.
     # SGLang counts its own `host_size` in gigabytes. It rounds the slots of a ratio up past the next page.
     ratio = config.host_to_device_ratio if config.host_size is None else (config.host_size - 0.5) / config.size
     rows = device_pool
@@ -43,9 +43,8 @@ def host_pool(
 
 
 def _left_out(sglang: Installation) -> list[str]:
-    """The transfer kernels need an accelerator. 1.0 has calls of another form in their place."""
-    transfers = ["backup_from_device_all_layer", "load_to_device_per_layer"]
-    return transfers * (sglang.device.type == "cpu" or sglang.version.major >= 1)
+    """The transfer kernels need an accelerator."""
+    return ["backup_from_device_all_layer", "load_to_device_per_layer"] * (sglang.device.type == "cpu")
 
 
 PARTS = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part
+from kvconform.adapters.sglang.part import Part, before_1_0
 from kvconform.adapters.sglang.req_to_token import RequestView, Table, arguments
 from kvconform.contract.mamba import HybridReqToTokenConfig, MambaRequest
 
@@ -43,4 +43,5 @@ def hybrid_table(sglang: Installation, cls: Any, config: HybridReqToTokenConfig)
     return _HybridTable(sglang, table)
 
 
-PARTS = {HybridReqToTokenConfig.component: Part("mem_cache.memory_pool:HybridReqToTokenPool", hybrid_table)}
+_STOCK = "mem_cache.memory_pool:HybridReqToTokenPool"
+PARTS = {HybridReqToTokenConfig.component: Part(_STOCK, hybrid_table, obstacle=before_1_0)}
