@@ -4,6 +4,7 @@ Every result and observation is SGLang's. The calls are those of seeded traffic,
 meet a known defect. docs/pools.md lists what that leaves out.
 """
 
+import gzip
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -114,6 +115,7 @@ def record(scenario, path):
         raise SystemExit(f"{path}: {done.failure}")
     path.parent.mkdir(parents=True, exist_ok=True)
     write_trace(path, replace(done, calls=recorder.calls), f"sglang {VERSION}", "seeded traffic, on a CPU")
+    path.write_bytes(gzip.compress(path.read_bytes(), mtime=0))
 
 
 def main(folder):

@@ -12,10 +12,9 @@ from kvconform.engine.errors import UnsupportedError
 def dsa(sglang: Installation, cls: Any, config: DsaConfig) -> Any:
     if config.page_size != 64:
         raise UnsupportedError("SGLang's DSA pool has pages of 64 slots")
-    optional: dict[str, Any] = {}
-    if any(config.skip_topk_layers):
-        if not (optional := dict(accepted(cls, skip_topk_layers=list(config.skip_topk_layers)))):
-            raise UnsupportedError(f"{cls.__name__} takes no skip_topk_layers")
+    optional = dict(accepted(cls, skip_topk_layers=config.skip_topk_layers or None))
+    if any(config.skip_topk_layers) and not optional:
+        raise UnsupportedError(f"{cls.__name__} takes no skip_topk_layers")
     if isinstance(config, HiSparseDsaConfig):
         optional["host_to_device_ratio"] = config.host_to_device_ratio
     return cls(
