@@ -100,7 +100,9 @@ def scenarios():
     for config in (*packed_traffic.CONFIGS["usual"], *packed_traffic.CONFIGS["other-rows"]):
         if getattr(config, "scale_floor", 1e-4) != 1e-4:
             config = changed(config, scale_floor=1e-4, size=8, page_size=2)
-        moves = packed_traffic.draw_moves(Random(repr(config)), config, rounds=2)
+        moves = packed_traffic.draw_moves(
+            Random(repr(config)), config, rounds=2 if hasattr(config, "start_layer") else 4
+        )
         yield Scenario(BY_NAME[config.component], config, moves, fill=1)
 
 

@@ -227,7 +227,7 @@ class Retract(Move, frozen=True):
             for first in (self.first_page, self.first_page + self.shift)
         )
         session.call(pool_op.Backup(old), "b")
-        StoreRows(old[:2]).play(session)
+        StoreRows(old[:2], exact=True).play(session)
         StoreIndex(old[:2]).play(session)
         session.call(op.Restore("b", new))
 
