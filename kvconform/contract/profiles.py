@@ -30,7 +30,12 @@ _FIRST_TIERS = {
     "timeout_rule": "flat",
     "stop_rule": "all_ranks",
 }
-_VERSION_1 = _DEFAULTS | {"dead_side_rule": "segments", "free_rule": "page_start", "generation_rule": "kept"}
+_VERSION_1 = _DEFAULTS | {
+    "dead_side_rule": "segments",
+    "free_rule": "page_start",
+    "generation_rule": "kept",
+    "spare_page_rule": "model_page",
+}
 
 PROFILES = {
     "sglang-0.5.0rc1": _DEFAULTS | _FIRST_TIERS | {"merge_rule": "tokens_per_request"},
