@@ -24,11 +24,11 @@ def all_cases() -> list[Case]:
 
 
 def _recorded_cases() -> Iterator[Case]:
-    """A component's traces are in the folder of its name. The first of them runs at smoke level."""
-    for name in COMPONENTS:
+    """A component's traces are in the folder of its name."""
+    for name, component in COMPONENTS.items():
         for number, path in enumerate(sorted((TRACES / name).glob("*.jsonl.gz"))):
             yield Case(
                 f"{name}/trace/{path.name.partition('.')[0]}",
-                "standard" if number else "smoke",
+                component.trace_level(number),
                 lambda _, path=path: read_trace(path, COMPONENTS),  # type: ignore[misc]
             )

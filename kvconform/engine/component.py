@@ -13,7 +13,7 @@ from kvconform.engine.context import Context
 from kvconform.engine.values import Value
 
 if TYPE_CHECKING:
-    from kvconform.engine.scenario import Call, Step
+    from kvconform.engine.scenario import Call, Level, Step
 
 Int = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 """A slot, length or row in a trace. Each must fit the request table's int32."""
@@ -70,6 +70,10 @@ class Component(ABC):
     def build(self, backend: Backend, config: Any) -> Any:
         """The subject that operations run on. A component may give it parts that the scenario controls."""
         return backend.create(config)
+
+    def trace_level(self, number: int) -> "Level":
+        """Of its recorded trace of this number, counted from 0 in order of name."""
+        return "standard" if number else "smoke"
 
     def rules_of(self, config: Any, operation: Operation) -> Iterable[Rule]:
         """The rules that `blame` could name for this call, other than those that it names with no index."""
