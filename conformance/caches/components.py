@@ -9,6 +9,7 @@ from kvconform.contract import Backend
 from kvconform.contract.cache_configs import ChunkConfig, MambaRadixConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
+from kvconform.engine.scenario import Level
 
 
 class CacheComponent(Component):
@@ -22,6 +23,9 @@ class CacheComponent(Component):
 
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
         return observe_sizes(subject, config) | {"tree": observe_tree(subject, config)}
+
+    def trace_level(self, number: int) -> Level:
+        return "standard" if number < 4 else "deep"
 
     def invariants(self, config: Any) -> Invariants:
         return CacheInvariants(config)

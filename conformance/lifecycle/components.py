@@ -14,6 +14,7 @@ from kvconform.contract.requests import Req
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
 from kvconform.engine.errors import BadInputError
+from kvconform.engine.scenario import Level
 from kvconform.engine.values import Value
 
 MAX_CELLS = 1 << 24
@@ -78,6 +79,10 @@ class LifecycleComponent(Component):
             tables = subject.allocator.full_v2p_page_table, subject.allocator.swa_v2p_page_table
             state["bound_pages"] = [int((table > 0).sum()) for table in tables]
         return state
+
+    def trace_level(self, number: int) -> Level:
+        """A trace takes seconds in Triton's interpreter. These have a window, no tree, speculation, and states."""
+        return "standard" if number in (1, 2, 3, 6) else "deep"
 
     def invariants(self, config: Any) -> Invariants:
         return LifecycleInvariants(config)

@@ -100,14 +100,18 @@ class Scheduler:
         self.aborted.append(job)
 
     def _admit(self, stack: Stack, policy: Policy) -> None:
-        """It makes sure of room for prompts, and of none for output. So decoding can run out, as in a server."""
+        """A newcomer needs room for its first chunk only, so a later chunk or a decode can run out.
+
+        A retracted request waits until all of it fits, with a page to spare for everyone. That ends any thrashing.
+        """
         while self.waiting and len(self.active) < stack.config.max_requests:
             job, prefilling = self.waiting[0], [each for each in self.active if not each.decoding]
             queued = sum(each.known - each.computed for each in prefilling)
             if prefilling and (queued >= policy.chunk or prefilling[0].backed_up or job.backed_up):
                 return
-            reserve = queued + stack.config.page_size * (len(self.active) + 1)
-            if self.active and _room(stack.state) < job.known + reserve:
+            spare = stack.config.page_size * (len(self.active) + 1)
+            needed = min(job.known, policy.chunk) if job.first_hit is None else job.known + spare
+            if self.active and _room(stack.state) < queued + needed:
                 return
             if (match := stack.call(op.Admit(job.name))) is None:
                 if not self.active:

@@ -52,12 +52,14 @@ class Server:
         del self.requests[name]
         self._marks.pop(name, None)
 
-    def row(self, req: Req, start: int = 0) -> Tensor:
-        """A view, up to the allocated length. Before the first extend it is the match."""
+    def row(self, req: Req, start: int = 0, end: int | None = None) -> Tensor:
+        """A view, by default up to the allocated length. Before the first extend it is the match."""
         if req.kv.req_pool_idx is None:
             assert req.prefix_indices is not None
-            return req.prefix_indices[start:]
-        row: Tensor = self.table.req_to_token[req.kv.req_pool_idx, start : req.kv.kv_allocated_len]
+            return req.prefix_indices[start:end]
+        row: Tensor = self.table.req_to_token[
+            req.kv.req_pool_idx, start : req.kv.kv_allocated_len if end is None else end
+        ]
         return row
 
     def compute(self, starts: Mapping[str, int]) -> None:
@@ -117,7 +119,7 @@ class Server:
     def _spans(self, starts: Mapping[str, int]) -> tuple[dict[str, list[int]], Tensor]:
         """The marks that are due from each start on, and all their slots."""
         due = {name: self._due(name, start) for name, start in starts.items()}
-        rows = [self.row(self.requests[name], start)[: len(due[name])] for name, start in starts.items()]
+        rows = [self.row(self.requests[name], start, start + len(due[name])) for name, start in starts.items()]
         return due, torch.cat(rows).long()
 
     def _due(self, name: str, start: int) -> list[int]:

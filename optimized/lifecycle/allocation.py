@@ -1,4 +1,4 @@
-"""Admission and growth. Lengths live on the host and rows on the device, so no step waits for the device."""
+"""Admission and growth. Lengths live on the host and rows on the device, so only an eviction waits for it."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
@@ -74,17 +75,18 @@ def alloc_for_decode(reqs: Sequence[Req], tree_cache: Any) -> Tensor:
     allocator, table = tree_cache.token_to_kv_pool_allocator, tree_cache.req_to_token_pool
     seq_lens = [req.kv.kv_committed_len + 1 for req in reqs]
     _require_batch(reqs, seq_lens, table)
-    last_loc = as_tensor(_last_slot(row_of(req.kv, table)) for req in reqs)
+    require(all(req.kv.req_pool_idx is not None for req in reqs), "a request holds no row")
     require(all(req.kv.kv_committed_len == req.kv.kv_allocated_len for req in reqs), "a request has spare slots")
 
     evict_from_tree_cache(tree_cache, allocator.page_size * len(reqs))
+    rows, lengths = torch.tensor([req.kv.req_pool_idx for req in reqs]), as_tensor(seq_lens)
     if allocator.page_size == 1:
         slots = _granted(allocator.alloc(len(reqs)), tree_cache)
     else:
-        slots = _granted(allocator.alloc_decode(as_tensor(seq_lens), as_tensor(seq_lens), last_loc), tree_cache)
-    _deal_out(reqs, seq_lens, slots, table)
-    for req in reqs:
-        req.kv.kv_committed_len += 1
+        slots = _granted(allocator.alloc_decode(lengths, lengths, table.get_last_loc(rows, lengths - 1)), tree_cache)
+    table.write((rows, lengths - 1), slots)
+    for req, seq_len in zip(reqs, seq_lens, strict=True):
+        req.kv.kv_committed_len = req.kv.kv_allocated_len = seq_len
     return slots
 
 
