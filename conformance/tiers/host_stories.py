@@ -50,6 +50,18 @@ STORIES: dict[str, Story] = {
         config(),
         [*_ON_HOST, *put(A[:8], 4, tree=[node(0, run(4, 8), run(0, 8)), node(8, None, run(8, 4))])],
     ),
+    "a-lock-takes-the-device-part": (
+        config(),
+        [
+            *(*_ON_HOST, *put(A[:8], 4), match(A, run(4, 8), 4)),
+            Call(op.IncLockRef("n", deepest=True), state={"protected_size": 8}, name="lock"),
+            *(*put(A, 12, protected_size=8), do(base.DecLockRef("lock"), evictable_size=12)),
+        ],
+    ),
+    "without-storage-nothing-is-prefetched": (
+        config(prefetch_threshold=4),
+        [match(A, [], 0), Call(op.Prefetch("r", "n", A), False), do(op.Abort("r"))],
+    ),
     "a-short-load-is-refused": (
         config(),
         [*_ON_HOST, match(A[:8], [], 8), Call(op.LoadBack("n"), [], {"available_size": 32, "protected_size": 0})],

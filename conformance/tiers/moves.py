@@ -64,7 +64,7 @@ class Serve(OnPrompt, frozen=True):
         node, row, known = self.match(session)
         if self.load and known > len(row):
             row += session.call(op.LoadBack(node), node := held.name("n")).tensor.tolist()
-        session.call(base.IncLockRef(node), lock := held.name("l"))
+        session.call(op.IncLockRef(node), lock := held.name("l"))
         if self.layers_read and row:
             session.call(op.ReadKv(row, self.layers_read))
         missing = len(tokens) - 1 - len(row)

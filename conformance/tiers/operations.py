@@ -67,6 +67,17 @@ class Insert(base.Insert, frozen=True):
             raise
 
 
+class IncLockRef(base.IncLockRef, frozen=True):
+    """With `deepest`, it names the match's deepest node to the cache, even a host-only one. The lock is the same."""
+
+    deepest: bool = False
+
+    def run(self, subject: Any, context: Context) -> None:
+        match = base.named(context, self.node, NamedMatch, "match")
+        node = match.deepest if self.deepest else match.node
+        context.keep(base.NamedLock(node, subject.inc_lock_ref(node)))
+
+
 class ReadKv(Operation, frozen=True):
     """As a model does: a layer's getter, then its rows. With `layers`, only that many leading ones."""
 
@@ -244,7 +255,7 @@ class StorageKeys(Operation, frozen=True):
 
 
 ALL: list[type[Operation]] = [
-    *(base.Alloc, base.Free, base.IncLockRef, base.DecLockRef, MatchPrefix, Insert, ReadKv, Evict, EvictForAlloc),
+    *(base.Alloc, base.Free, IncLockRef, base.DecLockRef, MatchPrefix, Insert, ReadKv, Evict, EvictForAlloc),
     *(EvictHost, LoadBack, CheckEvents, Prefetch, CheckProgress, Abort, WaitForTransfers, Reset),
     *(AdvanceClock, Hold, Finish, SetPeer, SetStorage, StorageDrop, StorageKeys),
 ]

@@ -100,6 +100,13 @@ STORIES: dict[str, Story] = {
             *(Call(op.Prefetch("t", "n", B), False), do(op.Abort("s")), Call(op.Prefetch("t", "n", B), True)),
         ],
     ),
+    "an-anchor-must-be-on-the-host": (
+        with_storage(write_policy="write_back"),
+        [
+            *(*put(A, 4), match(A, run(4, 12), 0), Call(op.Prefetch("r", "n", B), False), evict(12, 12), poll()),
+            *(Call(op.Prefetch("r", "n", B), True), Call(op.EvictHost(12), 0), poll(), Call(op.EvictHost(12), 12)),
+        ],
+    ),
     "an-abort-frees-no-page-under-a-read": (
         with_storage(),
         [
@@ -188,6 +195,10 @@ FIRST_RELEASE: dict[str, Story] = {
             *(poll(queues=queues(revokes=1)), waiting(), poll(queues=queues(revokes=0, releases=3))),
             *(done(0), poll(host_available_size=48)),
         ],
+    ),
+    "with-no-slots-nothing-starts": (
+        with_storage(prefetch_rule="slots_first", host_size=48),
+        [do(op.SetPeer({"host_room": 8})), match(A, [], 0), Call(op.Prefetch("r", "n", A), False)],
     ),
     "the-timeout-is-three-seconds": (
         with_storage(prefetch_policy="timeout", timeout_rule="flat"),

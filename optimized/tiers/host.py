@@ -97,19 +97,10 @@ class HostTier(TierTree):
             self._free_node(victim, freed)
             freed[0] += victim.end - victim.start
             self._set_pages(victim, self._no_slots)
-            return True
-
-        below, waiting = [], list(victim.children.values())
-        while waiting:
-            below.append(node := waiting.pop())
-            waiting.extend(node.children.values())
-        if any(node.host_locks for node in below):
+        elif victim.children:  # The failed write has emptied the host, but for what a host lock holds.
             self._passed_over.add(victim)
-            return True
-        for node in reversed(below):
-            self._free_host(node)
-            self._detach(node)
-        self._remove(victim, freed)
+        else:
+            self._remove(victim, freed)
         return True
 
     def evict_host(self, num_tokens: int) -> int:

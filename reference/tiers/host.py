@@ -171,12 +171,9 @@ class HostTier(RadixCache):
             self._free_node(victim, freed)
             freed.slots += len(victim.slots)
             victim.slots = []
-        elif any(node.host_locks for node in _subtree(victim)):
+        elif victim.children:  # The attempt to make room has evicted all below it that no host lock keeps.
             self._skipped.append(victim)
         else:
-            for node in _subtree(victim)[:-1]:
-                self._free_host_copy(node)
-                self._detach(node)
             self._remove(victim, freed)
         return True
 
@@ -261,12 +258,3 @@ class HostTier(RadixCache):
         for node in reversed(lineage(deepest, start)):
             node.loading = False
             self._check_settled(node)
-
-
-def _subtree(top: Any) -> list[TieredNode]:
-    """Children before their parent, and siblings in the order in which they were attached."""
-    nodes, waiting = [], [top]
-    while waiting:
-        nodes.append(waiting.pop())
-        waiting += nodes[-1].children
-    return nodes[::-1]
