@@ -10,12 +10,15 @@ from kvconform.contract.dsv4_pool import Dsv4Config, Dsv4IndexConfig, Dsv4KvConf
 from kvconform.contract.errors import BackendUnavailableError, IllegalCallError
 from kvconform.contract.hisparse import HiSparseConfig, HiSparseDsv4Config
 from kvconform.contract.host_pools import HostMhaConfig, HostMlaConfig
+from kvconform.contract.host_retraction import HostLifecycleConfig, SwaHostConfig
 from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.contract.mamba import HybridReqToTokenConfig, MambaConfig
 from kvconform.contract.mla_indexed import MlaIndexedConfig
 from kvconform.contract.requests import OutOfSlotsError, Req
+from kvconform.contract.stores import FileStoreConfig, Scope, StoreConfig
 from kvconform.contract.swa_pool import SwaPoolConfig
 from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tiers import InitLoadBackParams, RankError
 from kvconform.contract.unified import UnifiedSwaConfig
 
 __all__ = [
@@ -30,14 +33,17 @@ __all__ = [
     "Dsv4IndexConfig",
     "Dsv4KvConfig",
     "EvictParams",
+    "FileStoreConfig",
     "HiSparseC4Config",
     "HiSparseConfig",
     "HiSparseDsaConfig",
     "HiSparseDsv4Config",
+    "HostLifecycleConfig",
     "HostMhaConfig",
     "HostMlaConfig",
     "HybridReqToTokenConfig",
     "IllegalCallError",
+    "InitLoadBackParams",
     "InsertParams",
     "LifecycleConfig",
     "MambaConfig",
@@ -52,9 +58,13 @@ __all__ = [
     "PrefillPlanConfig",
     "RadixConfig",
     "RadixKey",
+    "RankError",
     "Req",
     "ReqToTokenConfig",
+    "Scope",
+    "StoreConfig",
     "SwaConfig",
+    "SwaHostConfig",
     "SwaPoolConfig",
     "SwaRadixConfig",
     "TieredConfig",
