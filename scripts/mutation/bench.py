@@ -71,7 +71,7 @@ def _backend(name: str) -> Any:
 
     from kvconform.backends import load_backend, with_kernels
 
-    return with_kernels(name, torch.device("cpu"), mode="emulated") if name == "portable" else load_backend(name, "cpu")
+    return with_kernels(name, torch.device("cpu")) if name == "portable" else load_backend(name, "cpu")
 
 
 def _broken_rule(backend: str, case: str) -> str | None:
