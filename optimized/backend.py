@@ -32,6 +32,8 @@ def assemble(
     launches: Callable[[], Mapping[str, int]] = dict,
     compressor_kernels: CompressorKernels = portable_compressor.KERNELS,
 ) -> Backend:
+    portable_step = {portable_compressor.KERNELS.write, portable_compressor.KERNELS.compress}
+    step_waits = portable_step & {compressor_kernels.write, compressor_kernels.compress}
     return Backend(
         name=name,
         factories={
@@ -44,7 +46,7 @@ def assemble(
         strided_indices=True,
         checks_calls=True,
         follows_options=True,
-        never_waits=NEVER_WAITS,
+        never_waits=NEVER_WAITS | ({"compressor.step": ()} if step_waits else {}),
         watched_kernels=True,
         launches=launches,
     )

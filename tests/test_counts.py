@@ -84,7 +84,8 @@ def test_a_call_on_the_cpu_takes_no_memory_for_the_pool(config):
 def test_the_torch_kernels_of_other_devices_pass_the_smoke_level():
     """On the CPU the backend torch has kernels of its own, so a conformance run leaves these out."""
     backend = assemble("portable", portable.KERNELS, torch.device("cpu"), "emulated")
-    cases = [case for case in all_cases() if case.level == "smoke" and case.id.startswith(("allocator.", "pool."))]
+    with_kernels = ("allocator.", "pool.", "compressor.")
+    cases = [case for case in all_cases() if case.level == "smoke" and case.id.startswith(with_kernels)]
     failures = {case.id: run(case.scenario(0), REFERENCE, backend).failure for case in cases}
     assert len(failures) > 100
     assert {case: failure for case, failure in failures.items() if failure} == {}
