@@ -4,15 +4,18 @@ import math
 import os
 import time
 import tracemalloc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 
 from kvconform.benchmarks.job import Trial
 
-_PASSES = 3
+_TURNS, _SLOWEST_PACE = 12, 4
+"""However long a round takes, a trial has one in every fourth turn."""
 _SWEEP_BYTES = 1 << 27
 _SHORTEST_ROUND = 1e-4
 """In seconds. Shorter calls are repeated within a round if they need no restore, so that the clock costs little."""
@@ -34,14 +37,14 @@ def clock(device: torch.device) -> Callable[[], float]:
 def least_times(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[float]:
     """For each trial the least time of a call, out of rounds that take about `seconds` with their restores.
 
-    The trials take turns, so a slow spell of the machine falls on all of them.
+    The trials take short turns, so a slow spell of the machine falls on all of them.
     """
     now, wait = clock(device), waiter(device)
-    least = [math.inf] * len(trials)
-    for _ in range(_PASSES):
+    least, spent = [math.inf] * len(trials), [0.0] * len(trials)
+    for turn in range(1, _TURNS + 1):
         for at, trial in enumerate(trials):
-            stop = now() + seconds / _PASSES
-            while True:
+            owes_round = turn % _SLOWEST_PACE == 0
+            while owes_round or spent[at] < seconds * turn / _TURNS:
                 calls = range(1 if trial.restore else 1 + int(_SHORTEST_ROUND / least[at]))
                 wait()
                 start = now()
@@ -51,15 +54,13 @@ def least_times(trials: Sequence[Trial], device: torch.device, seconds: float) -
                 least[at] = min(least[at], max(now() - start, 1e-9) / len(calls))
                 if trial.restore:
                     trial.restore()
-                if now() >= stop:
-                    break
+                spent[at], owes_round = spent[at] + now() - start, False
     return least
 
 
 def peak_bytes(trial: Trial) -> int:
     """The most host memory that one call adds: the peak of Python and NumPy, plus that of PyTorch."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    with _silence(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         tracemalloc.start()
         try:
             trial.call()
@@ -70,6 +71,19 @@ def peak_bytes(trial: Trial) -> int:
         trial.restore()
     events = sorted((each for each in profile.kineto_results.events() if each.name() == "[memory]"), key=_start)
     return peak + max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """PyTorch's profiler logs each start and stop from C++, and each free of older memory."""
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _start(event: torch._C._autograd._KinetoEvent) -> int:

@@ -34,11 +34,11 @@ _MAPPINGS = ("full_to_swa_index_mapping", "full_to_hisparse_device_index_mapping
 
 
 class _Batch:
-    """Running requests on an allocator, each with a row of 1 to `longest` slots."""
+    """Running requests on an allocator, each with a row of its length."""
 
-    def __init__(self, backend: Backend, config: AllocatorConfig, size: int, longest: int, *operations: str) -> None:
+    def __init__(self, backend: Backend, config: AllocatorConfig, lens: Tensor, *operations: str) -> None:
         self.allocator = create(backend, config, *operations)
-        self._device, self.lens = backend.device, lengths(1, longest, size)
+        self._device, self.lens = backend.device, lens
         empty = torch.zeros_like(self.lens)
         self._prefill = self.extend_call(empty, self.lens, (empty - 1).to(self._device))
         self.slots = self.restore().long().clone()
@@ -78,18 +78,18 @@ def _alloc_and_free(config: AllocatorConfig, backend: Backend, size: int) -> Tri
 
 
 def _extend(sized: Sized, backend: Backend, size: int) -> Trial:
-    batch = _Batch(backend, sized(size), size, 255)
+    batch = _Batch(backend, sized(size), lengths(1, 255, size))
     return batch.grown(batch.extend_call(batch.lens, batch.lens + lengths(1, 127, size, seed=1), batch.last_loc))
 
 
 def _decode(sized: Sized, backend: Backend, size: int) -> Trial:
-    batch = _Batch(backend, sized(size), size, 255)
+    batch = _Batch(backend, sized(size), lengths(1, 255, size))
     seq_lens = batch.lens + 1
     return batch.grown(partial(batch.allocator.alloc_decode, seq_lens.to(backend.device), seq_lens, batch.last_loc))
 
 
 def _free_each(method: str, sized: Sized, backend: Backend, size: int, grouped: bool = False, **options: int) -> Trial:
-    batch = _Batch(backend, sized(size), size, 1023, method)
+    batch = _Batch(backend, sized(size), lengths(1, 1023, size), method)
     allocator = batch.allocator
     free = partial(getattr(allocator, method), **options)
 
@@ -105,8 +105,8 @@ def _free_each(method: str, sized: Sized, backend: Backend, size: int, grouped: 
 
 
 def _device_buffers(sized: Sized, backend: Backend, size: int) -> Trial:
-    """Each request goes from prefill to decode, and later ends."""
-    batch = _Batch(backend, sized(size), size, 1023, "alloc_device_buffer")
+    """The rows are whole pages, since SGLang 0.5.19 pads others wrongly at ratio 4."""
+    batch = _Batch(backend, sized(size), lengths(1, 4, size) * 256, "alloc_device_buffer")
     allocator, ratio = batch.allocator, batch.allocator.compress_ratio
     keys = [row[ratio - 1 :: ratio] // ratio for row in batch.rows]
 
@@ -121,7 +121,7 @@ def _device_buffers(sized: Sized, backend: Backend, size: int) -> Trial:
 
 def _release_hisparse(sized: Sized, backend: Backend, size: int) -> Trial:
     """As SGLang's scheduler does it: first the device side, then the rest."""
-    batch = _Batch(backend, sized(size), size, 1023)
+    batch = _Batch(backend, sized(size), lengths(1, 1023, size))
 
     def call() -> None:
         for row in batch.rows:
@@ -151,7 +151,9 @@ def _jobs(component: str, sized: Sized) -> list[Job]:
         return [
             *jobs,
             free("free", "free", _release_hisparse),
-            free("buffer", "make and free buffers for", _device_buffers),
+            Job(
+                f"{component}/buffer", f"make and free {{}} device buffers, {page}", 32, partial(_device_buffers, sized)
+            ),
         ]
     jobs += [
         free("free", "free", partial(_free_each, "free")),

@@ -18,6 +18,7 @@ from kvconform.optimized.allocators.plain import PagedAllocator
 from kvconform.optimized.allocators.swa import SwaAllocator
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
 from kvconform.optimized.kernels import Kernels
+from kvconform.optimized.kernels.cpu.pages import distinct
 
 Logical = TypeVar("Logical", PagedAllocator, SwaAllocator)
 
@@ -114,7 +115,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         check(need_size >= 0 and need_size % page_size == 0, "need_size is not a whole number of device pages")
         if self._debug:
             self._check_keys(allocated_indices)
-        peers = self._mapping[allocated_indices].cpu().numpy()
+        peers = self._mapping.index_select(0, allocated_indices).cpu().numpy()
         slots = peers[peers > 0]
         num_mapped = len(slots)
         if 0 < num_mapped < need_size:
@@ -130,13 +131,16 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
             extra = device_pool.alloc(missing)
             assert extra is not None
             return torch.cat([buffer, extra])
-        surplus = np.setdiff1d(slots[need_size:] // page_size, slots[:need_size] // page_size)
-        device_pool.free_pages_ascending(upload(surplus, self.device))
+        if len(slots) > need_size:
+            pages = slots >> (page_size.bit_length() - 1)
+            rest, kept = distinct(pages[need_size:]), distinct(pages[:need_size])
+            surplus = rest[kept.searchsorted(rest) == kept.searchsorted(rest, "right")]
+            device_pool.free_pages_ascending(upload(surplus, self.device))
         return buffer
 
     def free_hisparse_indices(self, buffer_indices: Tensor) -> None:
         check_vectors(buffer_indices)
-        self.hisparse_attn_allocator.free(buffer_indices[buffer_indices > 0])
+        self.hisparse_attn_allocator.free(buffer_indices.masked_select(buffer_indices > 0))
 
     def free_hisparse(self, free_indices: Tensor) -> None:
         check_vectors(free_indices)

@@ -108,7 +108,7 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
             self._kernels.map_keys(self._mapping, slots, upload(places, self.device), peers, 4)
 
     def _keys_of(self, slots: Tensor) -> Tensor:
-        return slots[slots & 3 == 3] >> 2
+        return slots.masked_select(slots & 3 == 3) >> 2
 
     def _newest_place(self, num_mapped: int, need_size: int) -> int | None:
         last_page = need_size - self.hisparse_page_size

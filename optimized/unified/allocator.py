@@ -17,6 +17,7 @@ from kvconform.optimized.allocators.base import ExtendingAllocator
 from kvconform.optimized.allocators.batch import Batch, check_last_slots, upload
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
 from kvconform.optimized.kernels import Kernels, Ring
+from kvconform.optimized.kernels.cpu.pages import distinct
 from kvconform.optimized.unified.queue import PageQueue, Pages
 from kvconform.optimized.unified.side import Side
 
@@ -96,9 +97,9 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         pages = np.concatenate(changed)
         if len(pages) == 0:
             return self._offsets[:0]
-        update = upload(np.vstack([pages, self._host_tables[:, pages]]), self.device)
-        self._tables.index_copy_(1, update[0], update[1:])
-        return update[0]
+        update = upload(np.concatenate([pages[None], self._host_tables.take(pages, axis=1)]), self.device)
+        self._tables.index_copy_(1, on_device := update[0], update[1:])
+        return on_device
 
     def alloc(self, need_size: int) -> Tensor | None:
         num_pages, rest = divmod(need_size, self.page_size)
@@ -187,8 +188,8 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         return torch.cat([slots[:1], slots[room :: self.page_size]]) if room else slots[:: self.page_size]
 
     def _pages_of(self, slots: Tensor, in_row_order: bool) -> Pages:
-        pages = slots.cpu().numpy().astype(np.int64) // self.page_size
-        return pages if in_row_order or (self._lazy and self.page_size == 1) else np.unique(pages)
+        pages = slots.cpu().numpy().astype(np.int64, copy=False) >> (self.page_size.bit_length() - 1)
+        return pages if in_row_order or (self._lazy and self.page_size == 1) else distinct(pages)
 
     def transfer_swa_pages(self, kept: Tensor, incoming: Tensor) -> None:
         check_vectors(kept, incoming)

@@ -84,18 +84,18 @@ class Side:
     def _packing(self, holes: Pages) -> tuple[Pages, Pages]:
         """The live pages past the end of a packed span, and the holes before it. All three are ascending depths."""
         end = self.span - len(holes)
-        inside = int(np.searchsorted(holes, end))
+        inside = int(holes.searchsorted(end))
         live = np.ones(len(holes), dtype=bool)
         live[holes[inside:] - end] = False
-        return np.flatnonzero(live) + end, holes[:inside]
+        return live.nonzero()[0] + end, holes[:inside]
 
     def _move(self, source_depths: Pages, target_depths: Pages) -> Pages:
-        moves = self._pages(np.stack([target_depths, source_depths]))
+        moves = self._pages(np.array([target_depths, source_depths]))
         virtual: Pages = self._owner[moves[1]]
         self.assign(virtual, moves[0])
         count = max(1, _BYTES_PER_LAUNCH // self.page_bytes)
         for start in range(0, len(virtual), count):
-            targets, sources = upload(moves[:, start : start + count], self._rows.device)
+            targets, sources = upload(moves[:, start : start + count], self._rows.device).unbind()
             self._kernels.move(self._rows, targets, sources)
         return virtual
 

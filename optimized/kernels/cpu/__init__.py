@@ -25,5 +25,6 @@ KERNELS = replace(
     store=rows.store,
     gather=rows.gather,
     move=rows.move,
+    quantize=rows.quantize,
     copy=rows.copy,
 )

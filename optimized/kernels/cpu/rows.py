@@ -11,6 +11,7 @@ from torch import Tensor, from_numpy
 from kvconform.contract.pools import Scale
 from kvconform.optimized.kernels import Rows
 from kvconform.optimized.kernels.portable import rows as portable
+from kvconform.optimized.kernels.portable.quantize import quantize as portable_quantize
 
 Bits = NDArray[Any]
 
@@ -28,21 +29,33 @@ def gather(buffer: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def move(buffer: Tensor, targets: Tensor, sources: Tensor) -> None:
-    """No layer reads another, so a few at a time can go through the cache."""
+    """Piece by piece through the cache. No layer reads another, and no row does if no target is a source."""
     layers, into, out_of = _bits(buffer), targets.numpy(), sources.numpy()
-    step = max(_CHUNK_BYTES // (layers[0, 0].nbytes * len(into)), 1)
-    for start in range(0, len(layers), step):
-        some = layers[start : start + step]
-        _put(some, into, _get(some, out_of))
+    num_rows = max(_CHUNK_BYTES // layers[0, 0].nbytes, 1)
+    num_layers = max(num_rows // len(into), 1)
+    if num_rows < len(into) and np.isin(into, out_of).any():
+        num_rows = len(into)
+    for layer in range(0, len(layers), num_layers):
+        some = layers[layer : layer + num_layers]
+        for row in range(0, len(into), num_rows):
+            _put(some, into[row : row + num_rows], _get(some, out_of[row : row + num_rows]))
+
+
+def quantize(groups: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
+    """The portable kernel makes a dozen passes over its rows, so it gets as many as stay in the cache."""
+    step = max(_CHUNK_BYTES // (4 * groups.shape[1] * groups.shape[2]), 1)
+    pieces = [portable_quantize(groups[start : start + step], floor) for start in range(0, len(groups), step)]
+    values, scales = (torch.cat(kind) for kind in zip(*pieces, strict=True))
+    return values, scales
 
 
 def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
     into, out_of = _bits(target.pages), _bits(source.pages)
     count = next(side.slots.numel() for side in (target, source) if side.slots is not None)
     to, of = (np.arange(count) if side.slots is None else side.slots.numpy() for side in (target, source))
-    if skip_padding:
+    if skip_padding and np.count_nonzero(to) < count:
         to, of = to[to != 0], of[to != 0]
-    (to_page, to_offset), (of_page, of_offset) = divmod(to, into.shape[2]), divmod(of, out_of.shape[2])
+    (to_page, to_offset), (of_page, of_offset) = _places(into, to), _places(out_of, of)
     step = max(_CHUNK_BYTES // into[:, 0, 0].nbytes, 1)
     for start in range(0, len(to), step):
         some = slice(start, start + step)
@@ -51,6 +64,11 @@ def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
 
 def _bits(values: Tensor) -> Bits:
     return values.view(_INTEGER_OF_SIZE[values.itemsize]).numpy()
+
+
+def _places(pages: Bits, slots: Bits) -> tuple[Bits, Bits]:
+    page_size = pages.shape[2]
+    return slots >> (page_size.bit_length() - 1), slots & (page_size - 1)
 
 
 def _get(buffer: Bits, slots: Bits) -> Bits:
