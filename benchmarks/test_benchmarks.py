@@ -9,7 +9,8 @@ import torch
 from kvconform.backends import OPTIMIZED
 from kvconform.benchmarks.job import WrongResultError
 from kvconform.benchmarks.jobs import JOBS
-from kvconform.benchmarks.timing import clock, waiter
+from kvconform.benchmarks.pace import paced_time, restore_and_set_pace
+from kvconform.benchmarks.timing import calls_per_round, clock, least_times, waiter
 from kvconform.contract import BackendUnavailableError
 from kvconform.engine.errors import UnsupportedError
 from kvconform.worker.choice import Choice, choices
@@ -41,23 +42,34 @@ def test_speed(benchmark, pytestconfig, choice, job):
         pytest.skip(f"unsupported: {error}")
     except WrongResultError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    wait = waiter(backend.device)
+    benchmark.group = job.id.partition("/")[0]
+    benchmark.extra_info.update(work=str(job), device=str(backend.device), threads=torch.get_num_threads())
+    if benchmark.enabled:
+        _time(benchmark, trial, backend.device, pytestconfig.option)
+    else:
+        benchmark(trial.call)
+
+
+def _time(benchmark, trial, device, options):
+    wait, now, paced = waiter(device), clock(device), str(options.benchmark_timer).endswith(paced_time.__name__)
+    if paced and device.type != "cpu":
+        pytest.fail(f"paced_time counts CPU time, and so cannot time {device}", pytrace=False)
 
     def call():
         trial.call()
         wait()
 
     def restore():
-        if trial.restore:
+        if paced:
+            restore_and_set_pace(trial)
+        elif trial.restore:
             trial.restore()
         wait()
 
-    benchmark.group = job.id.partition("/")[0]
-    benchmark.extra_info.update(work=str(job), device=str(backend.device), threads=torch.get_num_threads())
-    now = clock(backend.device)
-    started = now()
-    call()
+    iterations = calls_per_round(trial, least_times([trial], device, 1e-3, turns=1)[0])
+    start = now()
+    for _ in range(iterations):
+        call()
     restore()
-    seconds = now() - started
-    rounds = math.ceil(float(pytestconfig.option.benchmark_max_time) / max(seconds, 1e-5))
-    benchmark.pedantic(call, setup=restore, rounds=max(rounds, pytestconfig.option.benchmark_min_rounds))
+    rounds = math.ceil(float(options.benchmark_max_time) / max(now() - start, 1e-5))
+    benchmark.pedantic(call, teardown=restore, rounds=max(rounds, options.benchmark_min_rounds), iterations=iterations)

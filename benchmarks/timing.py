@@ -14,11 +14,10 @@ import torch
 
 from kvconform.benchmarks.job import Trial
 
-_TURNS, _SLOWEST_PACE = 12, 4
+_SLOWEST_PACE = 4
 """However long a round takes, a trial has one in every fourth turn."""
 _SWEEP_BYTES = 1 << 27
 _SHORTEST_ROUND = 1e-4
-"""In seconds. Shorter calls are repeated within a round if they need no restore, so that the clock costs little."""
 
 
 def waiter(device: torch.device) -> Callable[[], object]:
@@ -34,18 +33,23 @@ def clock(device: torch.device) -> Callable[[], float]:
     return time.process_time if device.type == "cpu" else time.perf_counter
 
 
-def least_times(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[float]:
+def calls_per_round(trial: Trial, seconds: float) -> int:
+    """Short calls that need no restore are repeated, so that reading the clock costs little."""
+    return 1 if trial.restore else 1 + int(_SHORTEST_ROUND / seconds)
+
+
+def least_times(trials: Sequence[Trial], device: torch.device, seconds: float, turns: int = 12) -> list[float]:
     """For each trial the least time of a call, out of rounds that take about `seconds` with their restores.
 
     The trials take short turns, so a slow spell of the machine falls on all of them.
     """
     now, wait = clock(device), waiter(device)
     least, spent = [math.inf] * len(trials), [0.0] * len(trials)
-    for turn in range(1, _TURNS + 1):
+    for turn in range(1, turns + 1):
         for at, trial in enumerate(trials):
             owes_round = turn % _SLOWEST_PACE == 0
-            while owes_round or spent[at] < seconds * turn / _TURNS:
-                calls = range(1 if trial.restore else 1 + int(_SHORTEST_ROUND / least[at]))
+            while owes_round or spent[at] < seconds * turn / turns:
+                calls = range(calls_per_round(trial, least[at]))
                 wait()
                 start = now()
                 for _ in calls:
