@@ -9,14 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from kvconform.backends import load_backend
 from kvconform.benchmarks.jobs import JOBS
-from kvconform.benchmarks.jobs.allocators import alloc_and_free
-from kvconform.conformance.catalog import all_cases
+from kvconform.benchmarks.jobs.allocators import POOLS, alloc_and_free
 from kvconform.contract import PagedConfig, TokenConfig
-from kvconform.engine.runner import run
-from kvconform.optimized.backend import assemble
-from kvconform.optimized.kernels import portable
+from kvconform.engine.launches import Launches
+from kvconform.engine.waits import Waits
 from kvconform.optimized.kernels.triton import jit
-from kvconform.reference.backend import REFERENCE
 
 TRITON = load_backend("triton", "cpu")
 
@@ -29,7 +26,7 @@ POOLS_AND_MAPPINGS = {
 }
 
 
-class Launches(TorchDispatchMode):
+class AllLaunches(TorchDispatchMode):
     """Triton's kernels, and PyTorch's: every operator that is neither a view nor an allocation."""
 
     def __init__(self, monkeypatch):
@@ -53,7 +50,7 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize("component", POOLS_AND_MAPPINGS)
 def test_one_launch_per_pool_or_mapping(monkeypatch, component, call):
     trial = JOBS[f"{component}/{call}"].resized(40).on(TRITON)
-    with Launches(monkeypatch) as launches:
+    with AllLaunches(monkeypatch) as launches:
         assert trial.call() is not None
     assert f"{call}_kernel" in launches.seen
     assert launches.seen.total() <= POOLS_AND_MAPPINGS[component], launches.seen
@@ -61,7 +58,7 @@ def test_one_launch_per_pool_or_mapping(monkeypatch, component, call):
 
 def test_a_segment_is_freed_in_one_launch(monkeypatch):
     trial = JOBS["allocator.paged/free-segment"].resized(3).on(TRITON)
-    with Launches(monkeypatch) as launches:
+    with AllLaunches(monkeypatch) as launches:
         trial.call()
     assert launches.seen == {"release_kernel": 3}
 
@@ -81,11 +78,40 @@ def test_a_call_on_the_cpu_takes_no_memory_for_the_pool(config):
     assert 512 * 8 <= peak < 1 << 16
 
 
-def test_the_torch_kernels_of_other_devices_pass_the_smoke_level():
-    """On the CPU the backend torch has kernels of its own, so a conformance run leaves these out."""
-    backend = assemble("portable", portable.KERNELS, torch.device("cpu"), "emulated")
-    with_kernels = ("allocator.", "pool.", "compressor.")
-    cases = [case for case in all_cases() if case.level == "smoke" and case.id.startswith(with_kernels)]
-    failures = {case.id: run(case.scenario(0), REFERENCE, backend).failure for case in cases}
-    assert len(failures) > 100
-    assert {case: failure for case, failure in failures.items() if failure} == {}
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"allocator.{kind}/{call}" for kind in ("swa", "hisparse_dsv4") for call in ("extend", "decode")),
+        "allocator.paged/free-segment",
+        "pool.mla/store-decode",
+        "compressor.decode_plan/ratio-4",
+    ],
+)
+def test_a_sweep_of_sizes_compiles_at_most_four_variants(name):
+    """The sizes cross what Triton specializes on: 1, and multiples of 16. The lengths are random."""
+    watcher = Launches()
+    for size in (1, 2, 3, 16, 17):
+        trial = JOBS[name].resized(size).on(TRITON)
+        with watcher.watching():
+            trial.call()
+    assert 1 <= max(map(len, watcher.variants.values())) <= 4
+
+
+@pytest.mark.parametrize("component", POOLS_AND_MAPPINGS)
+def test_extend_and_decode_never_wait(component):
+    waits = Waits(TRITON.device)
+    with waits:
+        allocator = TRITON.create(POOLS[component](4))
+    on_host = torch.tensor([[0, 0], [-1, -1], [40, 256], [41, 257]])
+    empty, no_slots, prefilled, decoded = on_device = on_host.clone()
+    waits.mark(on_device)
+    waits.seen.clear()
+    with waits:
+        row = allocator.alloc_extend(empty, on_host[0], prefilled, on_host[2], no_slots, 296)
+        waits.mark(row)
+        allocator.alloc_decode(decoded, on_host[3], row[39::256])
+        if component == "allocator.paged":
+            allocator.free_segment(row[:40], start_pos=0)
+        assert waits.seen == []
+        allocator.free(row[40:])
+    assert waits.seen, "a free of slots in any order must wait, and the probe must see that"

@@ -4,7 +4,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
+import kvconform
 from kvconform.benchmarks.compare.plot import Line
 from kvconform.benchmarks.compare.pool_sizes import POWERS
 from kvconform.benchmarks.compare.session import GROWTH, Session
@@ -50,6 +52,8 @@ def targets(session: Session, lines: list[Line], replay: Replay | None) -> Itera
 
 
 def _time_help() -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "kvconform", "--help"], check=True, stdout=subprocess.DEVNULL)
+    start, above_package = time.perf_counter(), Path(kvconform.__file__).parents[1]
+    subprocess.run(
+        [sys.executable, "-m", "kvconform", "--help"], cwd=above_package, check=True, stdout=subprocess.DEVNULL
+    )
     return time.perf_counter() - start

@@ -29,7 +29,8 @@ def targets(session: Session) -> Iterator[Target]:
     for name in filter(races.__contains__, _ROWS):
         yield from _rows(session, races[name].job)
     for name in filter(races.__contains__, _CAPTURED):
-        yield _capture(session.backend, races[name].job)
+        outcome = replayed(session.backend, races[name].job) if session.backend.device.type == "cuda" else ("", None)
+        yield Target(f"`{name}`", "replays from a CUDA graph", *outcome)
 
 
 def _rows(session: Session, job: Job) -> Iterator[Target]:
@@ -40,21 +41,19 @@ def _rows(session: Session, job: Job) -> Iterator[Target]:
         assert trial.by_indexing is not None
         trials = [trial, replace(trial, call=trial.by_indexing), plain_copy(trial, backend.device)]
         own, indexing, copy = least_times(trials, backend.device, session.seconds)
-        outcomes[f"{tokens} tokens"] = times(indexing / own), own <= indexing
+        outcomes[f"size {tokens}"] = times(indexing / own), own <= indexing
     target = f"{_LEAST_SHARE:.0%} of a copy's bandwidth"
     yield Target(f"`{job.id}`, {tokens:,} tokens", target, f"{copy / own:.0%}", copy / own >= _LEAST_SHARE)
     yield all_of(f"`{job.id}`, {_TOKENS[0]} to {tokens:,} tokens", "no slower than PyTorch indexing", outcomes)
 
 
-def _capture(backend: Backend, job: Job) -> Target:
-    target = partial(Target, f"`{job.id}`", "replays from a CUDA graph")
-    if backend.device.type != "cuda":
-        return target("", None)
+def replayed(backend: Backend, job: Job) -> tuple[str, bool]:
+    """What a replay of the job's call gives, and whether that is right."""
     try:
         replace(job, make=partial(_graphed, job)).checked(backend, job.due(backend))
-    except Exception as error:  # A call that waits or syncs fails inside the CUDA runtime.
-        return target(f"{type(error).__name__}: {error}".partition("\n")[0], False)
-    return target("the reference's result", True)
+    except Exception as error:  # A call that waits for the device fails inside the CUDA runtime.
+        return f"{type(error).__name__}: {error}".partition("\n")[0], False
+    return "the reference's result", True
 
 
 def _graphed(job: Job, backend: Backend, size: int) -> Trial:
