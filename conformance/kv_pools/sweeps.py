@@ -56,9 +56,11 @@ def _cast_cases() -> Iterator[Case]:
         if (source, kind) == ("float8_e4m3fn", "overflow"):
             continue  # It has no infinity, and fits in every other type.
         name, to_fp8, from_fp8 = f"{source}-to-{target}-{kind}", "float8" in target, "float8" in source
-        level: Level = "deep" if source == "float32" and not to_fp8 and kind == "in-range" else "standard"
+        # No profile requires our choice of NaN in the wider types: PyTorch's casts keep the payload there.
+        optional = not to_fp8 and (kind == "nan" or (source, kind) == ("float32", "in-range"))
+        level: Level = "deep" if optional else "standard"
         yield Case(f"pool.mha/cast/{name}", level, partial(_cast, source, target, None, rule, False))
-        level = "standard" if from_fp8 and not to_fp8 else "deep"
+        level = "standard" if from_fp8 and not to_fp8 and not optional else "deep"
         yield Case(f"pool.mla/cast/read-{name}", level, partial(_cast, source, target, None, rule, True))
         for scale in (0.3, 0.011) if not from_fp8 else (0.3,):
             level = "standard" if to_fp8 and not from_fp8 and scale == 0.3 else "deep"
