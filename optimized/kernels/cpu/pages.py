@@ -18,8 +18,7 @@ def take(ring: Ring, count: int) -> Tensor:
     pages = _entries(ring, count)
     if ring.page_size == 1:
         return from_numpy(pages.copy())
-    shift, offsets = _geometry(ring.page_size)
-    return from_numpy(((pages << shift)[:, None] + offsets).ravel())
+    return _spread(pages << _shift(ring.page_size), ring.page_size)
 
 
 def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
@@ -56,7 +55,7 @@ def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
     entries, pages = tensor.numpy() if on_host is None else on_host, slots.numpy()
     if page_size > 1:
         pages = np.concatenate([pages[:1], pages[page_size - offset :: page_size]]) if offset else pages[::page_size]
-        pages = pages >> _geometry(page_size)[0]
+        pages = pages >> _shift(page_size)
     before_wrap = len(entries) - start
     if count <= before_wrap:
         entries[start : start + count] = pages
@@ -65,7 +64,7 @@ def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
 
 
 def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
-    return from_numpy(distinct(slots.numpy().astype(np.int64, copy=False) >> _geometry(page_size)[0]))
+    return from_numpy(distinct(slots.numpy().astype(np.int64, copy=False) >> _shift(page_size)))
 
 
 def distinct(pages: Numbers) -> Numbers:
@@ -73,7 +72,7 @@ def distinct(pages: Numbers) -> Numbers:
 
     The slots of a row come page by page, so dropping the repeats of neighbours leaves little to sort.
     """
-    if len(pages) > _FEW:
+    if len(pages) > _FEW and pages.item(0) == pages.item(1):
         pages = _without_repeats(pages)
     pages.sort()
     return _without_repeats(pages) if np.count_nonzero(pages[1:] == pages[:-1]) else pages
@@ -85,7 +84,7 @@ def first_slots(row: Tensor, start: int, end: int, page_size: int) -> Tensor:
 
 def whole_pages(firsts: list[Tensor], page_size: int) -> Tensor:
     joined = np.concatenate([each.numpy() for each in firsts])
-    return from_numpy(joined if page_size == 1 else (joined[:, None] + _geometry(page_size)[1]).ravel())
+    return from_numpy(joined) if page_size == 1 else _spread(joined, page_size)
 
 
 def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, ratio: int) -> None:
@@ -127,7 +126,23 @@ def _without_repeats(pages: Numbers) -> Numbers:
     return pages[first]
 
 
+def _spread(firsts: Numbers, page_size: int) -> Tensor:
+    """Every slot of the pages that start with these. One long sum is quicker than a short one for each page."""
+    offsets = _offsets(page_size)
+    if len(firsts) * page_size > len(offsets):
+        return from_numpy((firsts[:, None] + offsets[:page_size]).ravel())
+    slots = firsts.repeat(page_size)
+    slots += offsets[: len(slots)]
+    return from_numpy(slots)
+
+
 @cache
-def _geometry(page_size: int) -> tuple[Numbers, Numbers]:
-    """The shift from a slot to its page, and the offsets in a page. NumPy would convert a Python int at each use."""
-    return np.array(page_size.bit_length() - 1, dtype=np.int64), np.arange(page_size, dtype=np.int64)
+def _offsets(page_size: int) -> Numbers:
+    """Of the slots of many pages, one page after another."""
+    return np.arange(max(page_size, 1 << 14), dtype=np.int64) % page_size
+
+
+@cache
+def _shift(page_size: int) -> Numbers:
+    """From a slot to its page. NumPy would convert a Python int at each use."""
+    return np.array(page_size.bit_length() - 1, dtype=np.int64)
