@@ -1,6 +1,7 @@
 """This family's part of the catalog."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from random import Random
@@ -36,8 +37,11 @@ COMPONENTS = [DSA, DSV4]
 def cases() -> Iterator[Case]:
     yield from stories.cases()
     yield from _sweeps()
-    yield from traffic_cases(DSA, partial(_traffic, DSA), (1, 2, 16, 256))
-    yield from traffic_cases(DSV4, partial(_traffic, DSV4), (4, 8, 16, 256))
+    for component, page_sizes in ((DSA, (1, 2, 16, 256)), (DSV4, (4, 8, 16, 256))):
+        for case in traffic_cases(component, partial(_traffic, component), page_sizes):
+            # The recorded traces take half of this family's time, so sorted traffic runs one level later.
+            later: Level = "standard" if case.level == "smoke" else "deep"
+            yield replace(case, level=later) if case.id.endswith("-sorted") else case
     yield from _illegal()
 
 
