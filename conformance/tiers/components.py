@@ -51,7 +51,8 @@ class TieredComponent(FieldComponent):
         if subject.threaded:
             return state
         state["in_flight"] = {lane: len(jobs) for lane, jobs in subject.work.waiting.items()}
-        state["collectives"] = dict(sorted(subject.peer.collectives.items()))
+        if (self.name, "set_peer") not in subject.backend.left_out:  # Otherwise it has collectives of its own.
+            state["collectives"] = dict(sorted(subject.peer.collectives.items()))
         if config.storage:
             pages = sorted(subject.disk.pages.items())
             state["storage_pages"] = len(pages)

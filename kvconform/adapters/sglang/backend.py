@@ -59,10 +59,11 @@ def _adopt(sglang: Installation, backend: Backend, component: str, cls: Any, ori
         raise ValueError(f"SGLang has no class for {component}")
     if patched := _patched_members(sglang, cls):
         origin += f", but a plug-in patches {', '.join(patched)}"
+    described = f"{_name(cls)} ({'; '.join(filter(None, [origin, part.caveat]))})"
     backend = replace(
         backend,
         factories={**backend.factories, component: partial(part.build, sglang, cls)},
-        implementations={**backend.implementations, component: f"{_name(cls)} ({origin})"},
+        implementations={**backend.implementations, component: described},
         left_out={*backend.left_out, *((component, operation) for operation in part.left_out(sglang))},
     )
     if origin != "stock":

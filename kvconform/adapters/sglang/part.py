@@ -22,6 +22,8 @@ class Part:
     """Why the component cannot be tested in this release or on this device, if so."""
     left_out: Callable[[Installation], Collection[str]] = lambda sglang: ()
     """Trace operations that this release lacks, or that cannot run on this device."""
+    caveat: str = ""
+    """For the summary: what is not SGLang's own."""
 
 
 def before_1_0(sglang: Installation) -> str | None:
