@@ -174,15 +174,12 @@ def tiered(
     params = init_params(sglang, config, create(config.allocator(), kvcache=host_pool.device_pool), None)
     tree = cls(params)
     scope = Scope(surroundings.get("model", ""), config.page_layout(ranks.size), ranks.rank)
+    assembler = sglang.find("mem_cache.hybrid_cache.hybrid_pool_assembler")
+    factory = sglang.find("mem_cache.storage:StorageBackendFactory")
+    storage = _Storage(surroundings["store"], scope) if config.storage else None
     with (
-        mock.patch.object(
-            sglang.find("mem_cache.hybrid_cache.hybrid_pool_assembler"), "build_kv_host_pool", lambda **_: host_pool
-        ),
-        mock.patch.object(
-            sglang.find("mem_cache.storage:StorageBackendFactory"),
-            "create_backend",
-            lambda *_: _Storage(surroundings["store"], scope),
-        ),
+        mock.patch.object(assembler, "build_kv_host_pool", return_value=host_pool),
+        mock.patch.object(factory, "create_backend", return_value=storage),
         mock.patch("threading.Thread"),
         sglang.find("runtime_context:get_parallel")().override(**_ONE_RANK),
     ):

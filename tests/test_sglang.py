@@ -1,0 +1,217 @@
+"""The SGLang adapter, on fake modules. scripts/sglang runs it on the real ones."""
+
+import importlib.util
+import logging
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+
+import pytest
+import torch
+from packaging.version import Version
+
+from kvconform.adapters.sglang.part import accepted
+from kvconform.adapters.sglang.releases import nearest_profile
+from kvconform.backends import OPTIMIZED, load_backend
+from kvconform.conformance.catalog import all_cases
+from kvconform.contract import BackendUnavailableError, MhaConfig, PagedConfig
+from kvconform.engine.runner import run
+from kvconform.fixtures import TRACES
+from kvconform.reference.allocators.paged import PagedAllocator
+from kvconform.reference.backend import REFERENCE
+from kvconform.reference.pools.mha import MhaPool
+from kvconform.verdict.waivers import read_waivers
+
+CASES = {case.id: case for case in all_cases()}
+STORY = "allocator.paged/story/two-requests-cross-page-edges"
+DEFECTS = sorted((TRACES.parent / "defects").glob("*.jsonl"))
+
+
+class Stock(PagedAllocator):
+    __module__ = "sglang.srt.mem_cache.allocator.paged"
+
+    def __init__(self, size, page_size, dtype, device, kvcache, need_sort):
+        super().__init__(PagedConfig(size=size, page_size=page_size, need_sort=need_sort, merge_rule="tokens"))
+
+
+class Narrow(Stock):
+    def extend(self, batch):
+        return super().extend(batch).int()
+
+
+class OffByOne(Stock):
+    def decode(self, batch):
+        return super().decode(batch) + 1
+
+
+class OtherConstructor(Stock):
+    def __init__(self, size, block_size):
+        super().__init__(size, block_size, None, None, None, False)
+
+
+class OtherDecode(Stock):
+    def alloc_decode(self, seq_lens, last_loc):
+        return super().alloc_decode(seq_lens, seq_lens, last_loc)
+
+
+class NPUPagedTokenToKVPoolAllocator(Stock):
+    pass
+
+
+class HeadMajorPool:
+    def __init__(self, size, head_num, head_dim, page_size, **rest):
+        self.keys = torch.rand(size // page_size + 1, head_num, page_size, head_dim)
+
+    def get_key_buffer(self, layer_id):
+        return self.keys
+
+
+def platform(out_of_tree=True, **hooks):
+    def unset():
+        raise NotImplementedError
+
+    members = dict.fromkeys(["get_default_attention_backend", "get_paged_allocator_cls", "get_mha_kv_pool_cls"], unset)
+    members |= {"is_out_of_tree": lambda: out_of_tree, "init_backend": lambda: None, **hooks}
+    return type("Toy", (SimpleNamespace,), {})(device_type="cpu", **members)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Puts a small SGLang in place, and gives the backend."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def put(version="0.5.19", current=None, load_plugins=lambda: None, patched=()):
+        modules = {
+            "": {"__version__": version},
+            ".srt": {},
+            ".srt.plugins": {"load_plugins": load_plugins, "HookRegistry": SimpleNamespace(_patched=set(patched))},
+            ".srt.platforms": {"current_platform": current or platform(out_of_tree=False)},
+            ".srt.mem_cache": {},
+            ".srt.mem_cache.allocator": {"PagedTokenToKVPoolAllocator": Stock},
+            ".srt.mem_cache.memory_pool": {"MHATokenToKVPool": MhaPool},
+        }
+        for name, members in modules.items():
+            module = importlib.util.module_from_spec(ModuleSpec(f"sglang{name}", None, origin="fake", is_package=True))
+            vars(module).update(members)
+            monkeypatch.setitem(sys.modules, module.__name__, module)
+            if name:
+                parent, _, child = module.__name__.rpartition(".")
+                setattr(sys.modules[parent], child, module)
+        return load_backend("sglang", "cpu")
+
+    return put
+
+
+def failure_of(backend):
+    return run(CASES[STORY].scenario(0), REFERENCE, backend).failure
+
+
+def test_it_is_no_default_and_says_when_it_is_absent(monkeypatch):
+    assert "sglang" not in OPTIMIZED
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: ModuleSpec(name, None, is_package=True))
+    with pytest.raises(BackendUnavailableError, match="SGLang is not installed"):
+        load_backend("sglang", "cpu")
+
+
+def test_the_stock_class_is_named_as_such(install):
+    backend = install()
+    assert backend.implementations["allocator.paged"] == "sglang.srt.mem_cache.allocator.paged.Stock (stock)"
+    assert backend.implementations["allocator.swa"].startswith("none: ")
+    assert (backend.profile, backend.mode, list(backend.warnings)) == ("sglang-0.5.19", "interpreted", [])
+    assert failure_of(backend) is None
+
+
+def test_a_platform_hands_over_its_class(install):
+    backend = install(current=platform(get_paged_allocator_cls=lambda: OffByOne))
+    assert backend.implementations["allocator.paged"].endswith("OffByOne (from the platform Toy)")
+    assert failure_of(backend).rule.id == "allocator.decode"
+
+
+@pytest.mark.parametrize(
+    "hook", [{"get_mha_kv_pool_cls": lambda: HeadMajorPool}, {"get_kv_pool_cls": lambda kind: HeadMajorPool}]
+)
+def test_a_head_major_pool_comes_through_either_hook(install, hook):
+    config = MhaConfig(size=8, page_size=4, dtype="float32", layer_num=1, head_num=4, head_dim=2)
+    pool = install(current=platform(**hook)).create(config)
+    assert torch.equal(pool.get_key_buffer(0), pool.keys.transpose(1, 2))
+
+
+def test_a_patched_method_is_not_called_stock(install):
+    backend = install(patched=["sglang.srt.mem_cache.allocator.PagedTokenToKVPoolAllocator.free"])
+    assert backend.implementations["allocator.paged"].endswith("(stock, but a plug-in patches free)")
+
+
+def test_a_plug_in_that_fails_stops_the_run(install):
+    with pytest.raises(BackendUnavailableError, match="Failed to apply hooks to x"):
+        install(load_plugins=lambda: logging.getLogger("sglang.srt.plugins.hooks").error("Failed to apply hooks to x"))
+
+
+def test_a_port_may_give_int32(install):
+    assert failure_of(install().with_class("allocator.paged", Narrow)) is None
+
+
+@pytest.mark.parametrize(("cls", "name"), [(OtherConstructor, "__init__"), (OtherDecode, "alloc_decode")])
+def test_a_signature_that_does_not_fit_is_named(install, cls, name):
+    failure = failure_of(install().with_class("allocator.paged", cls))
+    assert (failure.rule.id, failure.difference.where) == ("call.signature", f"{cls.__name__}.{name}")
+
+
+def test_a_misfit_is_a_warning_before_any_case_calls_it(install):
+    [warning] = install().with_class("allocator.paged", OtherDecode).warnings
+    assert warning.startswith("OtherDecode.alloc_decode does not have the signature of Stock.alloc_decode")
+
+
+def test_the_profile_follows_the_version_and_the_class(install):
+    backend = install("1.0.1")
+    assert backend.profile == "sglang-1.0.1"
+    assert backend.with_class("allocator.paged", NPUPagedTokenToKVPoolAllocator).profile == "sglang-1.0.1-ascend"
+
+
+def test_an_unknown_version_gets_a_warning(install):
+    backend = install("0.5.18.post1")
+    assert backend.profile == "sglang-0.5.19"
+    assert "SGLang 0.5.18.post1 is unknown" in backend.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("version", "nearest"),
+    [("0.4.9", "0.5.0rc1"), ("0.5.21", "0.5.19"), ("0.6.0", "0.5.23"), ("1.0.0", "1.0.1"), ("2.3", "1.0.1")],
+)
+def test_the_nearest_profile(version, nearest):
+    assert nearest_profile(Version(version)) == f"sglang-{nearest}"
+
+
+def test_optional_keywords_follow_a_constructor_that_hands_them_on():
+    class Forwarding(Stock):
+        def __init__(self, *args, extra=None, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    assert accepted(Forwarding, extra=1, need_sort=2, other=3) == {"extra": 1, "need_sort": 2}
+    assert accepted(OtherConstructor, block_size=1, need_sort=2) == {"block_size": 1}
+
+
+@pytest.mark.parametrize("version", ["0.5.19", "1.0.1"])
+def test_the_shipped_waivers_are_narrow_and_name_what_exists(version):
+    waivers = read_waivers(TRACES.parent / "waivers" / f"sglang-{version}.toml")
+    assert waivers
+    for waiver in waivers:
+        assert waiver.problem(list(CASES)) is None
+        assert waiver.case in CASES or waiver.shows, waiver
+        assert not waiver.waives(STORY, "allocator.extend", "alloc_extend(")
+
+
+def test_a_waiver_needs_all_that_it_shows(tmp_path):
+    path = tmp_path / "waivers.toml"
+    path.write_text('[[waiver]]\nrule = "call.completes"\nshows = ["free(", "IndexError"]\nreason = "known"\n')
+    [waiver] = read_waivers(path)
+    assert waiver.waives(STORY, "call.completes", "step 3: free([4])\nseen IndexError")
+    assert not waiver.waives(STORY, "call.completes", "step 3: free([4])\nseen TypeError")
+
+
+def test_each_defect_has_a_trace_that_the_optimized_code_passes(kvconform):
+    page = (TRACES.resolve().parents[1] / "docs" / "sglang-defects.md").read_text()
+    assert DEFECTS
+    assert [path.name for path in DEFECTS if path.name not in page] == []
+    code, output = kvconform("replay", *DEFECTS, "--backend", "torch", "--device", "cpu", "--in-process")
+    assert code == 0, output
