@@ -8,6 +8,7 @@ from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.part import Part, Wrapper, before_1_0, hollow, real
 from kvconform.contract.cache_configs import CacheConfig, ChunkConfig, MambaRadixConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, NodeInfo, RadixKey
+from kvconform.engine.errors import UnsupportedError
 
 
 class Cache(Wrapper):
@@ -55,11 +56,14 @@ class Cache(Wrapper):
 
     def _describe(self, node: Any, start: int) -> NodeInfo:
         full, window, state = (node.component_data[self._kinds[kind]] for kind in ("FULL", "SWA", "MAMBA"))
+        allocator, peers = self.token_to_kv_pool_allocator, window.value
+        if peers is not None and hasattr(allocator, "unified_buffer"):  # Its pages move, and the node's copy is unused.
+            peers = allocator.translate_loc_from_full_to_swa(full.value)
         return NodeInfo(
             start,
             [] if full.value is None else full.value.tolist(),
             full.lock_ref,
-            None if window.value is None else window.value.tolist(),
+            None if peers is None else peers.tolist(),
             window.lock_ref,
             None if state.value is None else int(state.value),
             state.lock_ref,
@@ -103,6 +107,8 @@ def cache(
     token_to_kv_pool_allocator: Any = None,
     req_to_token_pool: Any = None,
 ) -> Cache:
+    if config.is_eagle and config.mamba_size is not None:
+        raise UnsupportedError("SGLang's tree ignores is_eagle if it has Mamba states")
     sglang.configure(**server_args(config))
     if req_to_token_pool is None and isinstance(config, MambaRadixConfig):
         # SGLang's tree takes pages above one slot only with the extra buffer, which matters to requests alone.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, before_1_0, real
+from kvconform.adapters.sglang.part import Part, Wrapper, before_1_0, real
 from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.contract.requests import OutOfSlotsError
 from kvconform.engine.errors import UnsupportedError
@@ -40,17 +40,16 @@ class Lifecycle:
         create: Callable[..., Any],
         kvcache: Any = None,
     ) -> None:
-        if (
-            config.cache == "radix"
-            and config.mamba_size
-            and config.page_size > 1
-            and not config.enable_mamba_extra_buffer
-        ):
-            raise UnsupportedError("with Mamba states, SGLang's tree needs page_size 1 or the extra buffer")
+        if config.cache == "radix" and config.mamba_size and (config.page_size > 1 or config.enable_mamba_extra_buffer):
+            raise UnsupportedError(
+                "with pages or the extra buffer, SGLang's tree stores the states that its forward pass tracks"
+            )
         self._sglang, self._common, self._allocation = sglang, common, sglang.find("mem_cache.allocation")
         if kvcache is None and not config.unified:
             kvcache = create(config.pool())
         allocator, table = create(config.allocator(), kvcache=kvcache), create(config.table())
+        if isinstance(kvcache, Wrapper):
+            allocator.get_kvcache = lambda: kvcache
         self.tree_cache = create(config.prefix_cache(), token_to_kv_pool_allocator=allocator, req_to_token_pool=table)
 
     def __getattr__(self, name: str) -> Any:

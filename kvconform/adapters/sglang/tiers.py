@@ -29,6 +29,7 @@ _STORAGE_QUEUES = {
     "backups": "ack_backup_queue",
     "releases": "host_mem_release_queue",
 }
+_STREAM_USERS = ("managers.cache_controller", "mem_cache.l2_transfer", "mem_cache.hybrid_cache.hybrid_cache_controller")
 _THREADS = {
     "backup_thread_func": "backup_queue",
     "prefetch_thread_func": "prefetch_queue",
@@ -162,6 +163,8 @@ def tiered(
     ranks, host_pool = surroundings["ranks"], create(config.host_pool())
     if sglang.device.type == "cpu":
         _copy_by_indexing(host_pool, ["k_buffer", "v_buffer"] if config.kv_lora_rank is None else ["kv_buffer"])
+        for name in _STREAM_USERS:  # They choose by how torch was built.
+            sglang.find(name).device_module = torch.cpu
     sglang.configure(
         **server_args(config),
         hicache_write_policy=config.write_policy,
