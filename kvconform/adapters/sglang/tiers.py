@@ -29,7 +29,7 @@ _STORAGE_QUEUES = {
     "backups": "ack_backup_queue",
     "releases": "host_mem_release_queue",
 }
-_STREAM_USERS = ("managers.cache_controller", "mem_cache.l2_transfer", "mem_cache.hybrid_cache.hybrid_cache_controller")
+_STREAM_USERS = ("managers.cache_controller", "mem_cache.l2_transfer")
 _THREADS = {
     "backup_thread_func": "backup_queue",
     "prefetch_thread_func": "prefetch_queue",
