@@ -207,6 +207,7 @@ def test_a_waiver_needs_all_that_it_shows(tmp_path):
     [waiver] = read_waivers(path)
     assert waiver.waives(STORY, "call.completes", "step 3: free([4])\nseen IndexError")
     assert not waiver.waives(STORY, "call.completes", "step 3: free([4])\nseen TypeError")
+    assert not waiver.waives(STORY, "call.completes", "step 3: unfree([4])\nseen IndexError")
 
 
 def test_each_defect_has_a_trace_that_the_optimized_code_passes(kvconform):

@@ -1,6 +1,7 @@
 """Failures that a port is known to have."""
 
 import datetime
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
@@ -20,7 +21,7 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     """A case id, or a pattern with `*`."""
     rule: str | None = None
     shows: tuple[str, ...] = ()
-    """Texts that must all be in the failure's message, such as a call's name or an error."""
+    """Texts that must all be in the failure's message as whole words, such as a call's name or an error."""
     link: str | None = None
     expires: datetime.date | None = None
     """The last day on which it holds."""
@@ -38,7 +39,7 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         return fnmatchcase(case, self.case or "*")
 
     def waives(self, case: str, broken_rule: str | None, message: str) -> bool:
-        fits = self.rule in (None, broken_rule) and all(text in message for text in self.shows)
+        fits = self.rule in (None, broken_rule) and all(_has_words(message, text) for text in self.shows)
         return fits and self.covers(case) and not self.has_expired()
 
     def has_expired(self) -> bool:
@@ -51,6 +52,12 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         if self.rule not in (None, *RULES):
             return f"{self} matches nothing: there is no such rule"
         return None if any(map(self.covers, every_case)) else f"{self} matches nothing: there is no such case"
+
+
+def _has_words(message: str, text: str) -> bool:
+    """`free` is not in `free_swa`, nor `page_size=1` in `page_size=16`. But `_scale` is in `k_scale`."""
+    before, after = r"(?<!\w)" * text[:1].isalnum(), r"(?!\w)" * text[-1:].isalnum()
+    return re.search(before + re.escape(text) + after, message) is not None
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):

@@ -38,7 +38,8 @@ def host_pool(
         if "host memory" not in str(error):
             raise
         raise UnsupportedError(f"SGLang keeps a reserve of host memory: {error}") from error
-    pool.device_pool = device_pool
+    pool.device_pool, free = device_pool, pool.free
+    pool.free = lambda indices: free(indices.clone())  # It keeps the tensor, which SGLang's callers give up.
     return pool
 
 

@@ -80,7 +80,8 @@ class TieredCache(Cache):
         node = self.tree_core.node_by_id(params.best_match_node)
         while node.evicted:
             node = node.parent
-        req = SimpleNamespace(last_node=node.id, swa_host_hit_length=0, mamba_host_hit_length=0)
+        kv = SimpleNamespace(mamba_pool_idx=None)
+        req = SimpleNamespace(kv=kv, last_node=node.id, swa_host_hit_length=0, mamba_host_hit_length=0)
         result = self.wrapped.init_load_back(self._records.InitLoadBackParams(**params._asdict(), req=req))
         self.ready_to_load_host_cache()
         return result
