@@ -67,16 +67,21 @@ class FreePages:
 
     def release(self, slots: Tensor) -> None:
         """Frees slots in any order. A paged pool waits for the device here, to learn how many pages they are."""
-        self.release_pages(self._kernels.distinct_pages(slots, self.page_size) if self._paged else slots)
+        if not self._paged:
+            self.release_pages(slots)
+        elif release_distinct := self._kernels.release_distinct:
+            release_distinct(self._open, slots, self.page_size)
+        else:
+            self.release_pages(self._kernels.distinct_pages(slots, self.page_size))
 
     def release_pages(self, pages: Tensor) -> None:
         if count := pages.numel():
-            self._kernels.release(Ring(self._ring, self._open(count), 1, self._on_host), pages, 0, count)
+            self._kernels.release(self._open(count), pages, 0, count)
 
     def release_segment(self, slots: Tensor, start_pos: int) -> None:
         """A piece of a row has a page every `page_size` slots, so the host can count them."""
         offset, count = self._span(slots, start_pos)
-        self._kernels.release(Ring(self._ring, self._open(count), self.page_size, self._on_host), slots, offset, count)
+        self._kernels.release(self._open(count, self.page_size), slots, offset, count)
 
     def segment_pages(self, slots: Tensor, start_pos: int) -> Tensor:
         offset, count = self._span(slots, start_pos)
@@ -111,18 +116,18 @@ class FreePages:
         self._ready -= count
         return start
 
-    def _open(self, count: int) -> int:
-        """Gives the ring position at which `count` freed pages are to be written."""
+    def _open(self, count: int, slots_per_entry: int = 1) -> Ring:
+        """Gives the place where `count` freed pages are to be written."""
         num_free = self._ready + self._released
         check(num_free + count <= self.capacity, "more pages are freed than are allocated")
         start = (self._head + num_free) % self.capacity
         if self._need_sort:
             self._released += count
-            return start
-        self._ready += count
-        if self._paged:
-            start = self._head = (self._head - count) % self.capacity
-        return start
+        else:
+            self._ready += count
+            if self._paged:
+                start = self._head = (self._head - count) % self.capacity
+        return Ring(self._ring, start, slots_per_entry, self._on_host)
 
     def _entries(self) -> Tensor:
         return self._kernels.take(Ring(self._ring, self._head, 1), len(self))

@@ -54,7 +54,7 @@ class RadixCache(Tree):
         self._check_insert(key, params)
         node = self.root
         node.priority = max(node.priority, priority)
-        for node in self._walk(key, self.root):
+        for node in self._walk(key, self.root, min(params.prev_prefix_len, key.length)):
             node.used, node.priority = self._tick(), max(node.priority, priority)
             self._absorb(node, params)
             self._count_hit(node, params)

@@ -68,20 +68,23 @@ class Tree(Cache):
         page = self._keys.cut(key.data, at, at + self.page_size)
         return (key.namespace, page) if parent is self.root else page
 
-    def _overlaps(self, key: Key, start: Node) -> Iterator[tuple[Node, int]]:
-        """The nodes below `start` that the key enters, each with the length that it shares."""
+    def _overlaps(self, key: Key, start: Node, matched: int = 0) -> Iterator[tuple[Node, int]]:
+        """The nodes below `start` that the key enters, each with the length that it shares.
+
+        The first `matched` units are known to be in the tree, and are not compared again.
+        """
         node, at = start, 0
         while at < key.length and (child := node.children.get(self._edge(node, key, at))):
             length = child.end - child.start
-            shared = self._keys.shared(child.key, length, key, at)
+            shared = length if at + length <= matched else self._keys.shared(child.key, length, key, at)
             yield child, shared
             if shared < length:
                 return
             node, at = child, at + length
 
-    def _walk(self, key: Key, start: Node) -> Iterator[Node]:
+    def _walk(self, key: Key, start: Node, matched: int = 0) -> Iterator[Node]:
         """The same nodes, with the last one split where the key leaves it."""
-        for node, shared in self._overlaps(key, start):
+        for node, shared in self._overlaps(key, start, matched):
             yield self._split(node, shared) if shared < node.end - node.start else node
 
     def _split(self, lower: Node, length: int) -> Node:

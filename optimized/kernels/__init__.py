@@ -109,3 +109,7 @@ class Kernels:
     """`(target, source, skip_padding)`: copies row `i` of the source to row `i` of the target. Their elements have
     one size, their memory does not overlap, and at least one has slots. One may be in pinned host memory. With
     `skip_padding`, the target's slot 0 stays as it is."""
+
+    release_distinct: Callable[[Callable[[int], Ring], Tensor, int], None] | None = None
+    """`(make_room, slots, page_size)`: `distinct_pages` and then `release` in one, if that is quicker. Given a count
+    above 0, `make_room` says where those pages go. Set it to None when replacing either of the two."""

@@ -15,6 +15,7 @@ KERNELS = replace(
     extend=pages.extend,
     decode=pages.decode,
     release=pages.release,
+    release_distinct=pages.release_distinct,
     distinct_pages=pages.distinct_pages,
     first_slots=pages.first_slots,
     whole_pages=pages.whole_pages,

@@ -1,5 +1,6 @@
 """Pages out of the ring and back into it, and the mappings between pools."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -51,20 +52,20 @@ def decode(ring: Ring, seq_lens: Tensor, last_loc: Tensor, mapping: Tensor | Non
 
 
 def release(ring: Ring, slots: Tensor, offset: int, count: int) -> None:
-    tensor, start, page_size, on_host = ring
-    entries, pages = tensor.numpy() if on_host is None else on_host, slots.numpy()
+    page_size, pages = ring.page_size, slots.numpy()
     if page_size > 1:
         pages = np.concatenate([pages[:1], pages[page_size - offset :: page_size]]) if offset else pages[::page_size]
         pages = pages >> _shift(page_size)
-    before_wrap = len(entries) - start
-    if count <= before_wrap:
-        entries[start : start + count] = pages
-    else:
-        entries[start:], entries[: count - before_wrap] = pages[:before_wrap], pages[before_wrap:]
+    _write(ring, pages)
+
+
+def release_distinct(make_room: Callable[[int], Ring], slots: Tensor, page_size: int) -> None:
+    if len(pages := distinct(slots.numpy() >> _shift(page_size))):
+        _write(make_room(len(pages)), pages)
 
 
 def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
-    return from_numpy(distinct(slots.numpy().astype(np.int64, copy=False) >> _shift(page_size)))
+    return from_numpy(distinct(slots.numpy() >> _shift(page_size)).astype(np.int64, copy=False))
 
 
 def distinct(pages: Numbers) -> Numbers:
@@ -106,6 +107,16 @@ def _entries(ring: Ring, count: int) -> Numbers:
     return entries[start : start + count] if wrapped <= 0 else np.concatenate([entries[start:], entries[:wrapped]])
 
 
+def _write(ring: Ring, pages: Numbers) -> None:
+    tensor, start, _, on_host = ring
+    entries = tensor.numpy() if on_host is None else on_host
+    wrapped = start + len(pages) - len(entries)
+    if wrapped <= 0:
+        entries[start : start + len(pages)] = pages
+    else:
+        entries[start:], entries[:wrapped] = pages[:-wrapped], pages[-wrapped:]
+
+
 def _last_slots(last_loc: Tensor, mapping: Tensor | None, ratio: int) -> Numbers:
     last: Numbers = last_loc.numpy().astype(np.int64, copy=False)
     return last if mapping is None else mapping.numpy()[last if ratio == 1 else (last + 1) // ratio - 1]
@@ -127,7 +138,7 @@ def _without_repeats(pages: Numbers) -> Numbers:
 
 
 def _spread(firsts: Numbers, page_size: int) -> Tensor:
-    """Every slot of the pages that start with these. One long sum is quicker than a short one for each page."""
+    """Every slot of the pages that start with these. For a few, one sum is quicker than one for each page."""
     offsets = _offsets(page_size)
     if len(firsts) * page_size > len(offsets):
         return from_numpy((firsts[:, None] + offsets[:page_size]).ravel())
@@ -139,7 +150,7 @@ def _spread(firsts: Numbers, page_size: int) -> Tensor:
 @cache
 def _offsets(page_size: int) -> Numbers:
     """Of the slots of many pages, one page after another."""
-    return np.arange(max(page_size, 1 << 14), dtype=np.int64) % page_size
+    return np.arange(max(page_size, 1 << 11), dtype=np.int64) % page_size
 
 
 @cache
