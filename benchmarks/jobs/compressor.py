@@ -26,7 +26,8 @@ def _plan_call(planner: Any, ratio: int, size: int, decode: bool, device: torch.
     tables = (table.to(device, torch.int32), torch.arange(size * CONTEXT, device=device))
     rows, sizes = torch.arange(size, device=device), (PAGE, _fields(ratio)["ring_size"])
     if decode:
-        return partial(planner.generate, ratio, rows, *tables, lengths(1, CONTEXT, size).to(device), *sizes)
+        seq_lens = 128 + 3 * (rows % 64)  # At any size, the same share of the requests finishes a row.
+        return partial(planner.generate, ratio, rows, *tables, seq_lens, *sizes)
     seq_lens, extend_lens = lengths(CONTEXT // 2, CONTEXT, size), torch.full([size], CONTEXT // 2)
     return partial(planner.generate, ratio, rows, seq_lens, extend_lens, *tables, *sizes, size * CONTEXT // 2)
 

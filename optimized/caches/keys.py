@@ -4,8 +4,6 @@ from array import array
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import RadixKey
 from kvconform.contract.requests import Req
@@ -63,5 +61,13 @@ class KeyCodec:
         theirs = memoryview(key.data)[at * TOKEN_BYTES : (at + length + self._overlap) * TOKEN_BYTES]
         if piece.startswith(theirs):
             return length
-        differs = np.frombuffer(theirs, np.int64) != np.frombuffer(piece, np.int64, length + self._overlap)
-        return (int(differs.argmax()) - self._overlap) & -self._page_size
+        # A bisection over pages. Each comparison stops at its first difference, so the rest is never read.
+        page_bytes, overlap_bytes = self._page_size * TOKEN_BYTES, self._overlap * TOKEN_BYTES
+        equal, unequal = 0, length // self._page_size
+        while unequal - equal > 1:
+            middle, start = (equal + unequal) >> 1, equal * page_bytes
+            if piece.startswith(theirs[start : middle * page_bytes + overlap_bytes], start):
+                equal = middle
+            else:
+                unequal = middle
+        return equal * self._page_size

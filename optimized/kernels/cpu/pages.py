@@ -138,19 +138,20 @@ def _without_repeats(pages: Numbers) -> Numbers:
 
 
 def _spread(firsts: Numbers, page_size: int) -> Tensor:
-    """Every slot of the pages that start with these. For a few, one sum is quicker than one for each page."""
+    """Every slot of the pages that start with these. A few long sums are quicker than a short one for each page."""
+    rest = slots = firsts.repeat(page_size)
     offsets = _offsets(page_size)
-    if len(firsts) * page_size > len(offsets):
-        return from_numpy((firsts[:, None] + offsets[:page_size]).ravel())
-    slots = firsts.repeat(page_size)
-    slots += offsets[: len(slots)]
+    while len(rest) > len(offsets):
+        rest[: len(offsets)] += offsets
+        rest = rest[len(offsets) :]
+    rest += offsets[: len(rest)]
     return from_numpy(slots)
 
 
 @cache
 def _offsets(page_size: int) -> Numbers:
     """Of the slots of many pages, one page after another."""
-    return np.arange(max(page_size, 1 << 11), dtype=np.int64) % page_size
+    return np.arange(max(page_size, 1 << 13), dtype=np.int64) % page_size
 
 
 @cache
