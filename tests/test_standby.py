@@ -53,7 +53,7 @@ def test_a_crash_costs_no_load_and_a_hang_is_ended(tmp_path, monkeypatch):
             assert failure_of(1) is None
         assert Path("loads").read_text() == "x"
 
-        worker._seconds = 2
+        worker.seconds = 2
         hang = failure_of(HANG)
         assert hang.rule.id == "call.in-time"
         assert hang.difference.where.endswith("in alloc")

@@ -20,6 +20,8 @@ from kvconform.verdict.waivers import read_waivers
 from kvconform.worker.choice import choices
 from kvconform.worker.worker import Worker
 
+INTERPRETED_TIME_FACTOR = 10
+"""A kernel with an instance per request takes the interpreter minutes for the largest batches."""
 FIRST_SHRINK_SECONDS = 30
 LATER_SHRINK_SECONDS = 1
 """One bug fails many cases. The first to break a rule gets the time to become minimal."""
@@ -58,7 +60,9 @@ class Suite:
         """Of the backends that load. The first use starts them, so a run of other tests starts none."""
         for choice in self.choices:
             try:
-                self._workers[choice.name] = Worker(choice, time_limit(self.options, self.options.level))
+                self._workers[choice.name] = worker = Worker(choice, time_limit(self.options, self.options.level))
+                if worker.seconds and not self.options.time_limit and worker.facts.mode == "interpreted":
+                    worker.seconds *= INTERPRETED_TIME_FACTOR
             except BackendUnavailableError as error:
                 self.unavailable[choice.name] = str(error)
         return self._workers
