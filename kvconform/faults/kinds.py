@@ -1,4 +1,4 @@
-"""The kinds of fault that public bug reports of this layer describe. docs/faults.md has their sources."""
+"""The kinds of fault that public bug reports of this layer describe."""
 
 import sys
 from dataclasses import replace
