@@ -2,12 +2,17 @@
 
 import pkgutil
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import msgspec
 
 from kvconform import conformance
 from kvconform.contract import rules
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component
-from kvconform.engine.scenario import Case
+from kvconform.engine.scenario import LEVELS, Case, Scenario
 from kvconform.engine.trace import read_trace
 from kvconform.fixtures import TRACES
 
@@ -20,7 +25,22 @@ COMPONENTS: dict[str, Component] = {each.name: each for family in _FAMILIES for 
 
 
 def all_cases() -> list[Case]:
-    return [*(case for family in _FAMILIES for case in family.cases()), *_recorded_cases()]
+    written = [case for family in _FAMILIES for case in family.cases()]
+    return [*written, *_recorded_cases(), *_debug_cases(written)]
+
+
+def _debug_cases(cases: list[Case]) -> Iterator[Case]:
+    """Legal calls again with `debug` on, one level higher: a check that refuses too much fails here."""
+    for case in cases:
+        component, kind, name = case.id.split("/", 2)
+        if kind in ("story", "traffic", "scheduler") and case.level != "deep":
+            level = LEVELS[LEVELS.index(case.level) + 1]
+            yield Case(f"{component}/debug/{kind}-{name}", level, partial(_with_debug, case))
+
+
+def _with_debug(case: Case, random: Random) -> Scenario:
+    scenario = case.build(random)
+    return replace(scenario, config=msgspec.structs.replace(scenario.config, debug=True))
 
 
 def _recorded_cases() -> Iterator[Case]:

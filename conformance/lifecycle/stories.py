@@ -135,6 +135,19 @@ def _window_stories() -> Iterator[Case]:
         cache="chunk",
         **window,
     )
+    for unified in (False, True):
+        yield story(
+            f"a-twin-revives-a-locked-tombstone{'-unified' * unified}",
+            *admitted("b", span(1, 12)),
+            *prefilled("a", span(1, 12), 13),
+            step(op.Slide("a", 12), swa_available_size=28),
+            step(op.CacheUnfinished("a"), protected_size=12),
+            step(op.Extend(["b"], [12], [14]), swa_available_size=16),
+            step(op.Release("b"), swa_available_size=20, full_available_size=20),
+            step(op.ReadKv("a"), {"full": span(1, 12), "swa": span(1, 12)}),
+            unified=unified,
+            **window,
+        )
     for rule, pages in (("joined", [4, 1, 2, 3]), ("segments", [4, 3, 2, 1])):
         yield story(
             f"dead-side-{rule}",
@@ -193,6 +206,17 @@ def _state_stories() -> Iterator[Case]:
             steps += prefilled(f"r{token}", [token], mamba_evictable_size=min(token - 1, 5 - budget))
             steps.append(step(op.Release(f"r{token}")))
         yield story(f"a-budget-of-{name}-states", *steps, **mamba, **fields)
+    yield story(
+        "a-twin-gives-its-copy-back",
+        *admitted("a", span(1, 3)),
+        *admitted("b", span(1, 3)),
+        step(op.Extend(["a", "b"], [3, 3], [4, 5]), mamba_available_size=3),
+        step(op.CacheUnfinished("a"), span(1, 3), mamba_available_size=2),
+        step(op.CacheUnfinished("b"), span(1, 3), mamba_available_size=2),
+        step(op.NewRequest([9]), name="never admitted"),
+        step(op.Release("never admitted"), mamba_available_size=2),
+        **mamba,
+    )
     yield story(
         "a-budget-of-one-state",
         *prefilled("a", [1], mamba_available_size=0),

@@ -160,6 +160,8 @@ class ReadLayer(Operation, frozen=True):
     def run(self, subject: HybridReqToTokenPool, context: Context) -> Value:
         waits: list[int] = []
         subject.register_layer_transfer_counter(SimpleNamespace(wait_until=waits.append))
+        subject.mamba2_layer_cache(self.layer_id)
+        subject.register_layer_transfer_counter(None)
         layer = subject.mamba2_layer_cache(self.layer_id)
         return {"waits": waits, **{name: Data(part.to("cpu", copy=True)) for name, part in named(layer).items()}}
 

@@ -200,7 +200,9 @@ def _write_until_killed(open_store: Any, scope: Scope, keys: list[str], pages: l
 
 
 class KilledWrite(InScope, frozen=True):
-    """Another process stores these pages, and is killed halfway through the last. Then the store is opened again."""
+    """Another process stores these pages, and is killed halfway through the last. Then the store is opened again,
+    at once and years later.
+    """
 
     op, rule = "killed_write", rules.ATOMIC
     keys: list[str]
@@ -213,6 +215,9 @@ class KilledWrite(InScope, frozen=True):
         subject.store.batch_exists(scope, self.keys)  # It refuses a malformed key here, and not in the other process.
         (outcome,) = run_apart([partial(_write_until_killed, subject.open, scope, self.keys, self.pages)], seconds=300)
         expect(rules.ATOMIC, "the writer's end", Ended(-signal.SIGKILL), outcome)
+        subject.open()
+        for path in subject.files():  # A store may now clear up after the writer, but a page never expires.
+            os.utime(path, (0, 0))
         subject.store = subject.open()
 
 

@@ -92,6 +92,15 @@ STORIES: dict[str, Story] = {
         with_storage(),
         [*only_stored(A[:4]), *fetch(A), poll(prefetch_tokens_occupied=0, host_available_size=32), done(0)],
     ),
+    "too-little-host-room-revokes-a-prefetch": (
+        with_storage(),
+        [
+            *_FETCHING,
+            do(op.SetPeer({"host_room": 4})),
+            poll(prefetch_tokens_occupied=0, host_available_size=32),
+            done(0),
+        ],
+    ),
     "a-prefetch-starts-only-within-its-limits": (
         with_storage(),
         [
@@ -164,6 +173,13 @@ _STORING = [*put(A, 4), poll(storage_pages=0)]
 _LOWER = node(8, run(12, 4), run(8, 4), stored=False)
 
 FIRST_RELEASE: dict[str, Story] = {
+    "an-abort-overtakes-a-revoke": (
+        with_storage(prefetch_rule="slots_first", host_size=64),
+        [
+            *(*fetch(A, host_available_size=52), poll(), do(op.Abort("r"), prefetch_tokens_occupied=0)),
+            *(poll(), poll(host_available_size=64, prefetch_tokens_occupied=0)),
+        ],
+    ),
     "a-later-hit-stores-a-node-once": (
         with_storage(store_rule="later_hit"),
         [

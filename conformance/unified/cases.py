@@ -90,6 +90,7 @@ def _sweeps() -> Iterator[Case]:
         ("segment-cuts", "standard", 2, sweeps.segment_cuts),
         ("segment-bounds", "deep", 4, sweeps.segment_bounds),
         ("segment-cuts-grouped", "deep", 4, partial(sweeps.segment_cuts, grouped=True)),
+        ("full-segment-cuts", "standard", 2, sweeps.full_segment_cuts),
         ("full-segment-cuts", "deep", 4, sweeps.full_segment_cuts),
         ("long-rows", "deep", 4, sweeps.long_rows),
     ]
