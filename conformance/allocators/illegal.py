@@ -83,7 +83,35 @@ def cases() -> Iterator[Case]:
             yield refused(name, component, config, [ROW], wrong)
         yield refused_in_a_group(component, config)
     yield refused("page-without-a-peer", SWA, swa, [ROW, op.FreeSwa([8])], [op.AllocDecode([7], [9])])
+    yield refused(
+        "last-loc-past-the-pool", PAGED, PagedConfig(size=16, page_size=4, debug=True), [], [op.AllocDecode([5], [23])]
+    )
+    by_token = SwaConfig(size=4, size_swa=4, page_size=1, debug=True)
+    grows = [op.AllocExtend([0], [1], [-1]), op.AllocDecode([1], [-1]), op.AllocExtendSwaTail([0], [1], [-1], 1)]
+    yield refused("extend-at-page-size-1", SWA, by_token, [], grows)
     yield from _page_start_cases()
+    yield from _nearly_illegal_cases()
+
+
+def _nearly_illegal_cases() -> Iterator[Case]:
+    """Legal calls at the edge of a check, with `debug` and without."""
+    empty: list[Operation] = [op.Free([]), op.FreeSegment([], 1), op.FreeSegments([]), op.AllocExtend([6], [6], [9])]
+    window: list[Operation] = [op.FreeSwa([0]), op.FreeSwa([]), op.FreeFull([]), op.Translate([-1, 0, 19])]
+    window += [op.FreeSwa([8]), op.FreeSegments([op.Piece([4, 5, 6, 7], 0), op.Piece([8], 4)])]
+    for debug in (False, True):
+        name = f"edge/empty-and-padding{'-debug' * debug}"
+        paged, swa = (
+            PagedConfig(size=16, page_size=4, debug=debug),
+            SwaConfig(size=16, size_swa=16, page_size=4, debug=debug),
+        )
+        yield Case.fixed(name, "standard", Scenario(PAGED, paged, [*map(Call, [ROW, *empty]), Drain()]))
+        yield Case.fixed(name, "standard", Scenario(SWA, swa, [*map(Call, [ROW, *empty, *window]), Drain()]))
+        swa = SwaConfig(size=16, size_swa=16, page_size=4, free_rule="page_start", debug=debug)
+        dead = [ROW, op.FreeSwa([4, 8]), op.FreeFullSegments([op.Piece([8], 4)]), op.GroupBegin()]
+        dead += [op.FreeFullSegments([op.Piece([4], 0)]), op.GroupEnd()]
+        yield Case.fixed(
+            f"edge/dead-side-by-page{'-debug' * debug}", "standard", Scenario(SWA, swa, [*map(Call, dead), Drain()])
+        )
 
 
 def _page_start_cases() -> Iterator[Case]:

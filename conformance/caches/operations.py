@@ -194,7 +194,7 @@ class DecLockRef(Operation, frozen=True):
 
     def run(self, subject: PrefixCache, context: Context) -> None:
         held = named(context, self.lock, NamedLock, "lock")
-        subject.dec_lock_ref(held.node, held.lock.to_dec_params(), skip_swa=held.window_released)
+        subject.dec_lock_ref(held.node, held.lock.to_dec_params(), **{"skip_swa": True} if held.window_released else {})
 
 
 class DecSwaLockOnly(Operation, frozen=True):
