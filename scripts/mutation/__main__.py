@@ -21,7 +21,7 @@ from scripts.mutation.sample import Mutant, sample
 ROOT = Path(__file__).parents[2]
 SURVIVORS = Path(__file__).with_name("survivors.toml")
 _FOLDERS = ("kvconform", "conformance", "fixtures", "optimized", "reference")
-_CASES_PER_CHILD = 100
+_CASES_PER_CHILD = 50
 
 
 def main() -> None:
@@ -31,10 +31,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10, help="of cases for each mutant, at most (default: 10)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--survey", type=Path, metavar="FILE", help="keeps which lines each case runs, for later runs")
-    parser.add_argument("--only", type=Path, metavar="FILE", help="tries only the survivors in an earlier output")
+    parser.add_argument("--resume", type=Path, metavar="FILE", help="an earlier output, whose kills are taken over")
     options = parser.parse_args()
     labels = msgspec.toml.decode(SURVIVORS.read_bytes(), type=dict[str, dict[str, str]])
     label_of = {mutant: label for label, reasons in labels.items() for mutant in reasons}
+    earlier = [line.split("\t") for line in options.resume.read_text().splitlines()] if options.resume else []
+    killed_before = {fields[2]: fields[4] for fields in earlier if fields[0] == "killed"}
     os.environ["OMP_NUM_THREADS"] = "1"
 
     with tempfile.TemporaryDirectory(prefix="kvconform-") as folder:
@@ -44,16 +46,16 @@ def main() -> None:
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), bench.start, (snapshot,)) as pool:
             tests = _survey(pool, options.survey)
             mutants = sample(snapshot, options.seed, options.size)
-            if options.only:
-                alive = [line for line in options.only.read_text().splitlines() if line.startswith("survived")]
-                mutants = [each for each in mutants if any(f"\t{each.id}\t" in line for line in alive)]
-            jobs = [
-                pool.submit(bench.killer, each.file, each.source, _tests_of(each, snapshot, tests, options.seconds))
+            jobs = {
+                each: pool.submit(
+                    bench.killer, each.file, each.source, _tests_of(each, snapshot, tests, options.seconds)
+                )
                 for each in mutants
-            ]
+                if each.id not in killed_before
+            }
             fates: Counter[str] = Counter()
-            for mutant, job in zip(mutants, jobs, strict=True):
-                killer = job.result()
+            for mutant in mutants:
+                killer = killed_before.get(mutant.id) or jobs[mutant].result()
                 fates[fate := "killed" if killer else label_of.get(mutant.id, "survived")] += 1
                 print(fate, mutant.line, mutant.id, f"was: {mutant.before}", killer or "", sep="\t", flush=True)
     counted = len(mutants) - fates["equivalent"]
