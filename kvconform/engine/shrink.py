@@ -54,8 +54,8 @@ def shrink_by(attempt: Callable[[Scenario], Run], failed: Run, seconds: float) -
         ):
             return failed
         previous = None
-        while previous is not best:
-            previous = best
+        while previous != best.scenario:  # A run that was kept may have the same scenario, once its profile is applied.
+            previous = best.scenario
             _reduce(list(best.scenario.steps[: best.steps_played]), lambda steps: change(steps=steps))
             _reduce(best.scenario.config, lambda config: change(config=config))
             if best.scenario.indices != IndexForm():
