@@ -25,10 +25,11 @@ class PackedPoolComponent(FieldComponent):
     def check_size(self, config: Any) -> None:
         if isinstance(config, DsaConfig):
             MLA.check_size(config)
+        layers = len(config.compression_ratios) if isinstance(config, Dsv4Config) else config.layer_num
+        if layers > MAX_LAYERS:
+            raise BadInputError(f"{layers} layers are past the limit of {MAX_LAYERS}")
         size = 0
         for part, ids in layout.layer_ids(config).items():
-            if len(ids) > MAX_LAYERS:
-                raise BadInputError(f"{len(ids)} layers are past the limit of {MAX_LAYERS}")
             own = layout.part_config(config, part)
             size += (
                 len(ids)
