@@ -18,6 +18,7 @@ ALLOC = {"op": "alloc", "args": {"need_size": 4}, "returns": [4, 5, 6, 7], "stat
 FREE = {"op": "free", "args": {"indices": [4]}}
 POOL = {"size": 4, "page_size": 4, "dtype": "float16", "layer_num": 1, "head_num": 1, "head_dim": 1}
 MHA = HEADER | {"component": "pool.mha", "config": POOL}
+PACKED = HEADER | {"component": "pool.dsv4_kv"}
 ROW = {"dtype": "float16", "shape": [1, 1, 1], "base64": "ADw="}
 
 
@@ -38,6 +39,7 @@ def store(**row):
         ([HEADER | {"config": {"size": 16, "page_size": 4, "sorted": True}}, ALLOC], 1, "unknown field `sorted`"),
         ([HEADER | {"config": {"size": 2**40, "page_size": 4}}, ALLOC], 1, "past the limit"),
         ([MHA | {"config": POOL | {"head_dim": 2**40}}, store()], 1, "past the limit"),
+        ([PACKED | {"config": {"size": 64, "page_size": 64, "layer_num": 2**70}}, store()], 1, "past the limit"),
         ([HEADER | {"steps": 2}, ALLOC], 2, "truncated"),
         ([HEADER, json.dumps(ALLOC)[:30]], 2, "truncated"),
         ([HEADER, '{"op": "clear", "seen": ' + "[" * 100_000], 2, "nested too deeply"),
@@ -82,8 +84,10 @@ def test_a_wrong_record_is_a_difference(kvconform, write_lines, wrong):
     assert "the reference differs from what is recorded" in output
 
 
-def test_line_ends_blank_lines_and_a_byte_order_mark_change_nothing(kvconform, tmp_path):
-    text = "\ufeff" + "\r\n\r\n".join(map(json.dumps, [HEADER, ALLOC, FREE]))
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_line_ends_blank_lines_letter_case_and_a_byte_order_mark_change_nothing(kvconform, tmp_path, line_end):
+    header = HEADER | {"component": "Allocator.Paged", "profile": "SGLang-0.5.19"}
+    text = "\ufeff" + (2 * line_end).join(map(json.dumps, [header, ALLOC, FREE | {"op": "FREE"}]))
     (tmp_path / "A.JSONL.GZ").write_bytes(gzip.compress(text.encode()))
     assert kvconform("replay", "A.JSONL.GZ") == (0, "A.JSONL.GZ: 2 steps match on reference (hardware, cpu)\n")
 

@@ -19,17 +19,18 @@ MAX_LINES = 1 << 20
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, each with its number."""
     number, room = None, MAX_BYTES
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             number = 1
             while line := file.readline(room + 1):
-                room -= len(line)
+                room -= len(line.encode())  # A byte that is not UTF-8 raises here, where its line is known.
                 if room < 0 or number > MAX_LINES:
                     raise BadInputError(f"past the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES} lines", number)
-                if text := line.decode("utf-8-sig").strip():
+                if text := line.strip():
                     yield number, text
                 number += 1
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise BadInputError("not UTF-8 text (the name of a gzipped file must end in .gz)", number) from error
     except EOFError as error:
         raise BadInputError("the file is truncated", number) from error

@@ -36,6 +36,9 @@ class Header(_Version, forbid_unknown_fields=True, omit_defaults=True):
     start: Any = None
     order: Order = "exact"
 
+    def __post_init__(self) -> None:
+        self.component, self.profile = self.component.lower(), self.profile.lower()
+
 
 class TraceStep(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     op: str
@@ -45,6 +48,9 @@ class TraceStep(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     raises: Literal["illegal_call"] | None = None
     state: dict[str, Any] = {}
     seen: Any = None
+
+    def __post_init__(self) -> None:
+        self.op = self.op.lower()
 
 
 def read_trace(path: Path, components: Mapping[str, Component]) -> Scenario:
