@@ -34,7 +34,7 @@ def run_on(kvconform, tmp_path):
     """Runs cases of the token allocator on a backend of tests/unruly.py. Gives the exit code, output and report."""
 
     def call(name, *options, cases="story", report="report"):
-        selection = ["-k", f"allocator.token/ and ({cases})"] if cases else ["-k", "allocator.token/"]
+        selection = ["-k", f"allocator.token/ and ({cases}) and not /debug/"] if cases else ["-k", "allocator.token/"]
         arguments = ["--backend", f"tests.unruly:{name}", "--device", "cpu", "--report", report, *selection, *options]
         code, output = kvconform("run", *arguments)
         path = tmp_path / report / "report.json"

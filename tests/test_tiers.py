@@ -135,7 +135,9 @@ def test_the_stress_case_catches_a_getter_that_does_not_wait(monkeypatch):
     monkeypatch.setattr(threads.Threads, "submit", late)
     monkeypatch.setattr(threads.LayerCounter, "wait_until", lambda *_: None)
     scenario = CASES["cache.tiered/threads/write-through"].scenario(0)
-    assert run(scenario, TORCH, None).failure.rule.id == "tiers.content"
+    failure = run(scenario, TORCH, None).failure
+    assert failure.rule.id == "tiers.threads"
+    assert failure.difference.where.startswith("tiers.content")
 
 
 class Careless(Group):

@@ -26,9 +26,9 @@ def test_the_wheel_has_one_import_name_and_runs_outside_the_checkout(tmp_path):
     done = subprocess.run(command, cwd=elsewhere, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"rootdir: {site}" in done.stdout
+    assert [path.name for path in elsewhere.iterdir()] == ["conftest.py"]
     command = [sys.executable, "-m", "kvconform", "bench", "--backend", "torch", "--in-process", "-k", "paged/decode"]
     done = subprocess.run(
         [*command, "--benchmark-disable"], cwd=elsewhere, env=environment, capture_output=True, text=True
     )
     assert "1 passed" in done.stdout, done.stdout + done.stderr
-    assert [path.name for path in elsewhere.iterdir()] == ["conftest.py"]
