@@ -32,6 +32,7 @@ def _ones(*shape: int, dtype: torch.dtype = torch.float32) -> TensorRecord:
 def cases() -> Iterator[Case]:
     yield from _plan_cases()
     yield from _step_cases()
+    yield from _nearly_illegal_cases()
 
 
 def _plan_cases() -> Iterator[Case]:
@@ -72,6 +73,9 @@ def _step_cases() -> Iterator[Case]:
         op.Compress("d", _ones(2, 8, dtype=torch.int32), ape),
     ]
     yield _case(STEP, "wrong-tensors", "c4-legacy", wrong, prefill, decode, **pool)
+    saves_nothing = Call(op.PlanPrefill([0], [128], [128]), name="p")
+    wrong = [op.Compress("p", _ones(127, 4), _ones(128, 2))]
+    yield _case(STEP, "window-past-the-input", "c128-legacy", wrong, saves_nothing, size=128, head_dim=2)
     plans = {
         "outside-the-pool": [
             op.PlanPrefill([0, 2], [1, 5], [1, 1]),
@@ -84,3 +88,11 @@ def _step_cases() -> Iterator[Case]:
         named = [Call(operation, name=str(at)) for at, operation in enumerate(operations)]
         wrong = [op.Compress(str(at), _ones(2, 8), ape) for at in range(len(named))]
         yield _case(STEP, name, "c4-legacy", wrong, *named, **pool)
+
+
+def _nearly_illegal_cases() -> Iterator[Case]:
+    """Slot 0 is a slot like any other. A hole is no fault if it lies before the tokens that a plan reads."""
+    tables = Call(op.SetTables([[-1, 0, 1, 2, 3, 4]], [0, 1, 2, 3, 4]))
+    for component, plan in ((DECODE_PLAN, op.PlanDecode([0], [6])), (PREFILL_PLAN, op.PlanPrefill([0], [6], [1]))):
+        config = config_of(component, "c4-page8-ring8", debug=True)
+        yield Case.fixed("edge/slot-0-after-a-hole", "standard", Scenario(component, config, [tables, Call(plan)]))

@@ -109,6 +109,10 @@ def _illegal() -> Iterator[Case]:
             refused = [Call(each, illegal=True) for each in operations]
             steps = [Call(op.Alloc(2)), *refused, Call(op.Free([1, 0])), Call(op.Alloc(4), [2, 3, 1, 0])]
             yield Case.fixed(f"illegal/{name}", "standard", Scenario(component, config, steps, fill=0))
+    for name, k, v in (("narrower", 2, 1), ("wider", 1, 2)):
+        config = HostMhaConfig(**_SMALL, head_num=1, head_dim=k, v_head_dim=v, debug=True)
+        steps = [Call(op.GetPage(0, flat=False), illegal=True), Call(op.GetPage(0))]
+        yield Case.fixed(f"illegal/shaped-page-with-a-{name}-v", "standard", Scenario(HOST_MHA, config, steps, fill=0))
 
 
 def cases() -> Iterator[Case]:

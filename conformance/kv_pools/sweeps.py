@@ -101,6 +101,9 @@ def cases() -> Iterator[Case]:
     yield from _pair("batch-sizes", "standard", batches, 2, 9, 16, size=272)
     yield from _pair("batch-of-8200", "deep", _every_call([*range(16, 8216)]), 1, 4, 8, size=8208)
     yield from _pair("wide-rows", "standard", _every_call([31, 17, 16]), 5, 205, 520, size=16)
+    low, high = [*range(16, 156)], [*range(160, 300)]
+    shifts: list[Move] = [moves.Shift(list(zip(high, low, strict=True))), moves.Shift([(at, at + 1) for at in low])]
+    yield from _pair("large-moves", "standard", shifts, 2, 256, 256, size=288, layer_num=3, dtype="float32")
     for dtype in ("bfloat16", "float8_e4m3fn"):
         steps = _every_call([64, 127, 100, 65, 70], "bfloat16")
         yield from _pair(f"model-rows-{dtype}", "standard", steps, 4, 128, 64, size=64, page_size=64, dtype=dtype)

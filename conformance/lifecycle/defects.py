@@ -60,17 +60,19 @@ def cases() -> Iterator[Case]:
         level="smoke",
         size=8,
     )
-    yield story(
-        "defect-failed-extend-with-states",
-        *prefilled("a", [1, 2]),
-        step(op.Release("a"), mamba_available_size=8),
-        *admitted("b", span(1, 4), match=[1, 2]),
-        *admitted("c", [9]),
-        step(op.Extend(["b", "c"], [4, 1], [None, None]), None, free_rows=2, mamba_available_size=7),
-        step(op.Release("c"), mamba_available_size=7),
-        step(op.Extend(["b"], [4], [None]), [3, 4], mamba_available_size=5),
-        size=4,
-        page_size=1,
-        mamba_size=9,
-        enable_mamba_extra_buffer=True,
-    )
+    for name, lazy, states_left in (("states", False, 5), ("lazy-states", True, 6)):
+        yield story(
+            f"defect-failed-extend-with-{name}",
+            *prefilled("a", [1, 2]),
+            step(op.Release("a"), mamba_available_size=8),
+            *admitted("b", span(1, 4), match=[1, 2]),
+            *admitted("c", [9]),
+            step(op.Extend(["b", "c"], [4, 1], [None, None]), None, free_rows=2, mamba_available_size=7),
+            step(op.Release("c"), mamba_available_size=7),
+            step(op.Extend(["b"], [4], [None]), [3, 4], mamba_available_size=states_left),
+            size=4,
+            page_size=1,
+            mamba_size=9,
+            enable_mamba_extra_buffer=True,
+            enable_mamba_extra_buffer_lazy=lazy,
+        )

@@ -6,6 +6,8 @@ from itertools import product
 from random import Random
 from typing import Any
 
+import msgspec
+
 from kvconform.conformance.allocators import operations as slots
 from kvconform.conformance.allocators.illegal import refused
 from kvconform.conformance.allocators.moves import Finish, Reserve
@@ -144,3 +146,6 @@ def _illegal() -> Iterator[Case]:
         calls = [*before, *(Call(operation, illegal=True) for operation in operations)]
         steps: list[Step] = [*calls, Call(op.ReadRequest("a")), Call(op.ReadRequest("b")), moves.Drain()]
         yield Case.fixed(f"illegal/{name}", "standard", Scenario(HYBRID, hybrid, steps, fill=0))
+    lazy = msgspec.structs.replace(hybrid, enable_mamba_extra_buffer_lazy=True)
+    emptied = [Call(op.SetTrack("a", 0, -1)), Call(op.Donate("a", 3), illegal=True), Call(op.ReadRequest("a"))]
+    yield Case.fixed("illegal/donation-from-an-empty-place", "standard", Scenario(HYBRID, lazy, [*start, *emptied], 0))

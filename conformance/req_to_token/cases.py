@@ -110,6 +110,7 @@ def _illegal() -> Iterator[Case]:
         ],
         "cell-out-of-range": [
             *(op.WriteRun(row, start, [7, 8]) for row, start in ((4, 0), (-1, 0), (3, 3), (3, -1))),
+            *(op.WriteRun(3, -2, [7]), op.WriteRun(3, 5, [])),
             *(op.WriteCells([3, row], [0, position], [7, 8]) for row, position in ((4, 0), (3, 4), (3, -1))),
             *(op.LastLoc([row], [length]) for row, length in ((4, 1), (3, 5), (3, -1))),
         ],

@@ -28,6 +28,7 @@ _FETCHING = [*only_stored(A), *fetch(A)]
 _READ_IN_FLIGHT = [*_FETCHING, do(op.Hold(["reads"])), poll(host_available_size=20)]
 _LONG = run(1000, 520)
 """130 pages, which take two reads."""
+_LONGER = run(1000, 1040)
 
 STORIES: dict[str, Story] = {
     "a-prefix-goes-to-storage-and-back": (
@@ -137,6 +138,10 @@ STORIES: dict[str, Story] = {
             *(*only_stored(_LONG), *fetch(_LONG), poll(queues=queues(reads=3)), do(op.CheckEvents({"reads": 1}))),
             *(done(512), poll(queues=queues(releases=2)), *load(_LONG[:512], 4)),
         ],
+    ),
+    "a-prefix-of-three-reads-comes-back-whole": (
+        with_storage(size=1040, host_size=1040, layer_num=1),
+        [*only_stored(_LONGER), *fetch(_LONGER), poll(queues=queues(reads=4)), poll(), done(1040), *load(_LONGER, 4)],
     ),
     "best-effort-revokes-before-the-lookup-is-handled": (
         with_storage(prefetch_policy="best_effort"),

@@ -37,7 +37,7 @@ class ExtendPlan(NamedTuple):
     """The ring entry of its first new page."""
     num_tokens: int
     num_pages: int
-    ratio: int = 1
+    ratio: int
     """How many of `last_loc`'s slots share one key of a mapping. A power of two."""
 
 

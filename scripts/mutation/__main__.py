@@ -28,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.mutation", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--size", type=int, default=500, help="mutants in the sample (default: 500)")
-    parser.add_argument("--seconds", type=float, default=10, help="of cases for each mutant, at most (default: 10)")
+    parser.add_argument("--seconds", type=float, default=100, help="of cases for each mutant, at most (default: 100)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--survey", type=Path, metavar="FILE", help="keeps which lines each case runs, for later runs")
     parser.add_argument("--resume", type=Path, metavar="FILE", help="an earlier output, whose kills are taken over")
@@ -46,13 +46,11 @@ def main() -> None:
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), bench.start, (snapshot,)) as pool:
             tests = _survey(pool, options.survey)
             mutants = sample(snapshot, options.seed, options.size)
-            jobs = {
-                each: pool.submit(
-                    bench.killer, each.file, each.source, _tests_of(each, snapshot, tests, options.seconds)
-                )
-                for each in mutants
-                if each.id not in killed_before
-            }
+            jobs = {}
+            for mutant in (each for each in mutants if each.id not in killed_before):
+                seconds = options.seconds / (10 if mutant.id in label_of else 1)
+                chosen = _tests_of(mutant, snapshot, tests, seconds)
+                jobs[mutant] = pool.submit(bench.killer, mutant.file, mutant.source, chosen)
             fates: Counter[str] = Counter()
             for mutant in mutants:
                 killer = killed_before.get(mutant.id) or jobs[mutant].result()
@@ -87,6 +85,8 @@ def _tests_of(mutant: Mutant, root: Path, tests: list[Test], seconds: float) -> 
         chosen = in_file or [test for test in tests if test.lines]
     else:  # The survey does not see into the processes that a case starts.
         chosen = [test for test in in_file if lines & test.lines[mutant.file] or bench.STARTS_PROCESSES in test.lines]
+    if not chosen:  # It may run while a backend loads.
+        chosen = [test for test in tests if test.lines and "/story/" in test.case]
     turns: Counter[tuple[str, ...]] = Counter()
     ranked = []
     for test in sorted(chosen, key=lambda test: test.seconds):
