@@ -52,7 +52,7 @@ def start(snapshot: Path) -> None:
 def _cases() -> dict[str, Any]:
     from kvconform.conformance.catalog import all_cases
 
-    return {case.id: case for case in all_cases() if case.level != "deep"}
+    return {case.id: case for case in all_cases() if case.level != "deep" or "/cast/" in case.id}
 
 
 def pairs() -> list[tuple[str, str]]:
