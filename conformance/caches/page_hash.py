@@ -26,7 +26,10 @@ class Hash(Operation, frozen=True):
     prior_hash: str | None = None
 
     def run(self, subject: PageHasher, context: Context) -> Value:
-        return getattr(subject, self.op)(list(self.tokens), self.prior_hash, bigram=self.bigram)
+        given = {
+            name: value for name in ("prior_hash", "bigram") if (value := getattr(self, name)) not in (None, False)
+        }
+        return getattr(subject, self.op)(list(self.tokens), **given)
 
 
 class HashPages(Hash, frozen=True):

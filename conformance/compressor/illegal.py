@@ -91,8 +91,14 @@ def _step_cases() -> Iterator[Case]:
 
 
 def _nearly_illegal_cases() -> Iterator[Case]:
-    """Slot 0 is a slot like any other. A hole is no fault if it lies before the tokens that a plan reads."""
+    """Legal calls. Slot 0 is a slot like any other, and a hole is no fault before the tokens that a plan reads."""
     tables = Call(op.SetTables([[-1, 0, 1, 2, 3, 4]], [0, 1, 2, 3, 4]))
     for component, plan in ((DECODE_PLAN, op.PlanDecode([0], [6])), (PREFILL_PLAN, op.PlanPrefill([0], [6], [1]))):
         config = config_of(component, "c4-page8-ring8", debug=True)
         yield Case.fixed("edge/slot-0-after-a-hole", "standard", Scenario(component, config, [tables, Call(plan)]))
+    scattered = [Call(op.SetTables([[0, 1, 2]], [0, 9, 18])), Call(op.PlanDecode([0], [3]))]
+    scenario = Scenario(DECODE_PLAN, config_of(DECODE_PLAN, "c4-page8-ring8"), scattered)
+    yield Case.fixed("edge/each-token-in-another-page", "standard", scenario)
+    padded = [Call(op.PlanPrefill([0], [16], [16], True), name="p"), Call(op.Compress("p", _ones(16, 8), _ones(8, 2)))]
+    scenario = Scenario(STEP, config_of(STEP, "c4-legacy", size=8, head_dim=2, debug=True), padded, 0)
+    yield Case.fixed("edge/padding-repeats-no-slot", "standard", scenario)

@@ -92,6 +92,7 @@ def _illegal() -> Iterator[Case]:
         "slot-out-of-range": [
             *(op.Backup([0, 4], [2, 3]), op.Backup([0, 1], [2, 4]), op.Load([0, -1], [2, 3], 0)),
             *(op.Load([0, 1], [2, -1], 0), op.GetPage(4), op.GetPage(-2), op.Free([0, 4]), op.Free([-1])),
+            op.Free([0, 99]),
         ],
         "repeated-slot": [op.Backup([0, 0], [2, 3]), op.Load([0, 1], [3, 3], 0)],
         "double-free": [op.Free([0, 2]), op.Free([1, 1])],

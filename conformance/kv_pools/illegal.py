@@ -22,7 +22,10 @@ def cases() -> Iterator[Case]:
                 *(write(3, [4, slot], one, one) for slot in (12, -1)),
                 *(op.MoveSlots([4], [12]), op.MoveSlots([12], [4]), op.Backup([12]), op.Restore("b", [4, 12])),
             ],
-            "repeated-slot": [write(3, [5, 5], one, one), op.MoveSlots([5, 5], [6, 7]), op.Restore("b", [5, 5])],
+            "repeated-slot": [
+                *(write(3, [slot, slot], one, one) for slot in (1, 5, 11)),
+                *(op.MoveSlots([5, 5], [6, 7]), op.Restore("b", [5, 5])),
+            ],
             "layer-out-of-range": [write(2, [4, 5], one, one), write(5, [4, 5], one, one), op.Read(2, [4])],
             "wrong-shape": [
                 *(write(3, [4, 5], one, two), write(3, [4], one, one)),

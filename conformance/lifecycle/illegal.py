@@ -46,4 +46,5 @@ def cases() -> Iterator[Case]:
         *wrong(op.Restore("a")),
         Call(op.Discard("a")),
     )
+    yield _case("released-twice", *prefilled("c", [9], 10), Call(op.Release("c")), *wrong(op.Release("c")))
     yield _case("window-past-the-row", *wrong(op.Slide("a", 12)), size_swa=32, sliding_window_size=4)

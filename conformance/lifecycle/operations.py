@@ -143,7 +143,9 @@ class CacheUnfinished(OnRequest, frozen=True):
     def run(self, subject: Server, context: Context) -> Value:
         req = subject.request(self.req)
         try:
-            subject.lifecycle.maybe_cache_unfinished_req(req, subject.cache, chunked=self.chunked)
+            subject.lifecycle.maybe_cache_unfinished_req(
+                req, subject.cache, **{"chunked": True} if self.chunked else {}
+            )
         except OutOfSlotsError:
             return None
         if req.prefix_indices is not None and len(req.prefix_indices) < req.kv.kv_committed_len:

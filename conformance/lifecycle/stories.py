@@ -116,6 +116,14 @@ def _plain_stories() -> Iterator[Case]:
 
 
 def _window_stories() -> Iterator[Case]:
+    yield story(
+        "a-window-may-start-at-the-end-of-the-row",
+        *prefilled("a", span(1, 8), 9),
+        step(op.Slide("a", 9), swa_available_size=32),
+        cache="chunk",
+        size_swa=32,
+        sliding_window_size=1,
+    )
     window: dict[str, Any] = {"size_swa": 32, "sliding_window_size": 2}
     yield story(
         "a-tree-keeps-a-page-of-window",

@@ -146,6 +146,9 @@ def _illegal() -> Iterator[Case]:
         calls = [*before, *(Call(operation, illegal=True) for operation in operations)]
         steps: list[Step] = [*calls, Call(op.ReadRequest("a")), Call(op.ReadRequest("b")), moves.Drain()]
         yield Case.fixed(f"illegal/{name}", "standard", Scenario(HYBRID, hybrid, steps, fill=0))
+    many = msgspec.structs.replace(hybrid, mamba_size=600)
+    copies = [op.CopyThroughHost([*range(300)], [*range(301, 601)]), op.CopyStates([0, 600], [1, 2])]
+    yield Case.fixed("edge/copies-from-slot-0-to-the-last", "standard", Scenario(HYBRID, many, [*map(Call, copies)], 0))
     lazy = msgspec.structs.replace(hybrid, enable_mamba_extra_buffer_lazy=True)
     emptied = [Call(op.SetTrack("a", 0, -1)), Call(op.Donate("a", 3), illegal=True), Call(op.ReadRequest("a"))]
     yield Case.fixed("illegal/donation-from-an-empty-place", "standard", Scenario(HYBRID, lazy, [*start, *emptied], 0))

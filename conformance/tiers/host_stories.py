@@ -102,6 +102,19 @@ STORIES: dict[str, Story] = {
             Call(op.ReadKv(run(16, 12), layers=3), A, {"queues": {"writes": 0, "loads": 1}}),
         ],
     ),
+    "a-getter-waits-for-a-later-load-when-an-earlier-one-is-handled": (
+        config(),
+        [
+            *(*put(A, 4), *put(B, 16), poll(), evict(24, 24), do(op.Hold(["loads"]))),
+            *(
+                match(A, [], 12),
+                Call(op.LoadBack("n"), run(16, 12)),
+                match(B, [], 12),
+                Call(op.LoadBack("n"), run(4, 12)),
+            ),
+            *(do(op.Finish("loads", 2)), poll(in_flight=in_flight(loads=2)), Call(op.ReadKv(run(4, 12)), B)),
+        ],
+    ),
     "write-back-copies-at-eviction": (
         config(write_policy="write_back"),
         [

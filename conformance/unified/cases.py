@@ -5,6 +5,8 @@ from functools import partial
 from itertools import product
 from random import Random
 
+import msgspec
+
 from kvconform.conformance.allocators import illegal, moves, sweeps
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.stories import step
@@ -82,6 +84,12 @@ def _sweeps() -> Iterator[Case]:
     for name, lazy in (("eager", False), ("lazy", True)):
         yield Case.fixed(f"sweep/holes-in-4-{name}", "standard", _every_hole_pattern(4, lazy))
         yield Case.fixed(f"sweep/holes-in-8-{name}", "deep", _every_hole_pattern(8, lazy))
+    for size, size_swa in ((8, 40), (40, 8)):
+        for name, layers in (("full", (3, 1)), ("window", (1, 3))):
+            uneven = msgspec.structs.replace(_config(0, 1, layers=layers), size=size, size_swa=size_swa)
+            steps: list[Step] = [moves.Reserve(0, 5), Slide(0, 0, 4, False), Drain()]
+            scenario = Scenario(UNIFIED, uneven, steps, fill=0)
+            yield Case.fixed(f"sweep/sizes-{size}-and-{size_swa}-more-{name}-layers", "standard", scenario)
     yield Case.fixed("sweep/flush-limit", "standard", _flush_limit())
     shared: list[tuple[str, Level, int, sweeps.SweepOf]] = [
         ("extend", "standard", 4, sweeps.extend_alignments),
