@@ -126,7 +126,7 @@ class Lifecycle:
 
     def release_kv_cache(self, req: Any, tree_cache: Any, is_insert: bool = True) -> None:
         cache = real(tree_cache)
-        if req.kv.req_pool_idx is None:  # A server has not locked such a request's match yet.
+        if req.kv.req_pool_idx is None and req.last_node is not None:  # A server has not locked that match yet.
             params = self._sglang.find("mem_cache.base_prefix_cache:DecLockRefParams")
             cache.dec_lock_ref(req.last_node, params(swa_uuid_for_lock=req.swa_uuid_for_lock))
         if req.kv.req_pool_idx is not None or cache.supports_mamba():
