@@ -100,10 +100,8 @@ def _nearly_illegal_cases() -> Iterator[Case]:
     window += [op.FreeSwa([8]), op.FreeSegments([op.Piece([4, 5, 6, 7], 0), op.Piece([8], 4)])]
     for debug in (False, True):
         name = f"edge/empty-and-padding{'-debug' * debug}"
-        paged, swa = (
-            PagedConfig(size=16, page_size=4, debug=debug),
-            SwaConfig(size=16, size_swa=16, page_size=4, debug=debug),
-        )
+        paged = PagedConfig(size=16, page_size=4, debug=debug)
+        swa = SwaConfig(size=16, size_swa=16, page_size=4, free_rule="anywhere", debug=debug)
         yield Case.fixed(name, "standard", Scenario(PAGED, paged, [*map(Call, [ROW, *empty]), Drain()]))
         yield Case.fixed(name, "standard", Scenario(SWA, swa, [*map(Call, [ROW, *empty, *window]), Drain()]))
         swa = SwaConfig(size=16, size_swa=16, page_size=4, free_rule="page_start", debug=debug)
