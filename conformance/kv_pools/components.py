@@ -98,4 +98,4 @@ COMMON: list[type[Operation]] = [
     *(probes.SizeBytes, probes.BufferInfos, probes.ReadPage, probes.LayerWaits),
 ]
 MHA = KvPoolComponent(MhaConfig, [op.SetKv, op.SetPrefixes, *COMMON])
-MLA = KvPoolComponent(MlaConfig, [op.SetRow, op.SetParts, op.GetParts, *COMMON])
+MLA = KvPoolComponent(MlaConfig, [op.SetRow, op.SetParts, op.GetParts, op.FindNans, *COMMON])

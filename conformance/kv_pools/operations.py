@@ -143,6 +143,20 @@ class GetParts(Operation, frozen=True):
         return {"nope": rows_of(self.loc, nope), "rope": rows_of(self.loc, rope)}
 
 
+class FindNans(Operation, frozen=True):
+    """Which elements of a `get_mla_kv_buffer` are NaN, counted along whole rows. Devices differ in a NaN's bits."""
+
+    op, rule, returns = "find_nans", rules.READ, True
+    layer_id: Int
+    loc: list[Int]
+    dst_dtype: DtypeName
+
+    def run(self, subject: MlaPool, context: Context) -> Value:
+        parts = GetParts(self.layer_id, self.loc, self.dst_dtype).run(subject, context)
+        rows = torch.cat([part.tensor.float() for part in parts.values()], -1)
+        return rows.flatten().isnan().nonzero()[:, 0].tolist()
+
+
 class Read(Operation, frozen=True):
     """These rows of `get_kv_buffer`. For MLA, `k` is the whole row and `v` its latent part, in any layout."""
 

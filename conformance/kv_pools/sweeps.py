@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from kvconform.conformance.kv_pools import casts, moves, rules
+from kvconform.conformance.kv_pools import operations as op
 from kvconform.conformance.kv_pools.components import MHA, MLA
 from kvconform.contract import MhaConfig, MlaConfig
 from kvconform.contract.configs import DTYPE_NAMES, DtypeName
 from kvconform.contract.rules import Rule
-from kvconform.engine.scenario import Case, Level, Move, Scenario
-from kvconform.engine.tensors import bits
+from kvconform.engine.scenario import Call, Case, Level, Move, Scenario
+from kvconform.engine.tensors import TensorRecord, bits
 
 _KINDS = {"in-range": rules.CAST, "overflow": rules.CAST_OVERFLOW, "nan": rules.CAST_NAN}
 _ROW = 1024
@@ -68,6 +69,17 @@ def _cast_cases() -> Iterator[Case]:
             yield Case(f"pool.mha/cast/{name}-scale{scale}", level, partial(_cast, source, target, scale, rule, False))
 
 
+def _nan_cases() -> Iterator[Case]:
+    """Which NaN a wider type gets is optional. That it gets one is not."""
+    nans: dict[DtypeName, list[int]] = {"float8_e4m3fn": [127, 255], "float8_e5m2": [125, 126, 127, 253, 254, 255]}
+    wider: tuple[DtypeName, ...] = ("float16", "bfloat16", "float32")
+    for dtype, places in nans.items():
+        config = MlaConfig(size=1, page_size=1, layer_num=1, dtype=dtype, kv_lora_rank=128, qk_rope_head_dim=128)
+        row = TensorRecord.of(_every_value(getattr(torch, dtype)).view(1, 1, 256))
+        steps = [Call(op.SetRow(0, [1], row)), *(Call(op.FindNans(0, [1], target), places) for target in wider)]
+        yield Case.fixed(f"cast/read-{dtype}-keeps-its-nans", "standard", Scenario(MLA, config, steps, fill=0))
+
+
 def _every_call(slots: list[int], dtype: DtypeName | None = None) -> list[Move]:
     """The move rotates the slots, so that each target is also a source."""
     return [
@@ -90,6 +102,7 @@ def _pair(name: str, level: Level, steps: list[Move], heads: int, k: int, v: int
 
 def cases() -> Iterator[Case]:
     yield from _cast_cases()
+    yield from _nan_cases()
     dtypes: tuple[DtypeName | None, ...] = (None, "float32")
     layouts: list[Move] = [
         moves.Store([9, 0, 31, 16], dtype=dtype, memory=memory, in_parts=True, seed=seed)

@@ -24,11 +24,11 @@ FAULTS = [
         _is_candidate=lambda call: not call[0].children, _remove=first(_unprotects)),
     alone("cache.one-owner", _RADIX, "An eviction frees nothing.", _free_node=skipped),
     alone("cache.right-prefix", _RADIX, "All keys share one namespace.",
-        _keys__read=gives(lambda key: key._replace(namespace=None))),
+        _keys__view=gives(lambda key: key._replace(namespace=None))),
     alone("cache.sizes", _RADIX, "Locked slots count as evictable.",
         evictable_size=lambda call: call() + call.subject.protected_size()),
     against("storage.page-hash", "storage.page_hash", "A chain starts anew in each call.",
-        hash_pages=lambda call: call(call[0], None)),
+        hash_pages=lambda call: call(prior_hash=None)),
     against("storage.hash-to-int64", "storage.page_hash", "The number is unsigned.",
         hash_to_int64=gives(lambda number: number % (1 << 64))),
 
