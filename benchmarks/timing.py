@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +61,29 @@ def least_times(trials: Sequence[Trial], device: torch.device, seconds: float, t
                     trial.restore()
                 spent[at], owes_round = spent[at] + now() - start, False
     return least
+
+
+def time_growth(small: Trial, large: Trial, factor: int, device: torch.device, pairs: int = 9) -> float:
+    """The median ratio of one large call to the mean of the `factor` small calls before it.
+
+    Least times would not do: a short call fits into a quick spell of the machine, and a long one does not.
+    """
+    now, wait = clock(device), waiter(device)
+
+    def timed(trial: Trial) -> float:
+        start = now()
+        trial.call()
+        wait()
+        seconds = max(now() - start, 1e-9)
+        if trial.restore:
+            trial.restore()
+        return seconds
+
+    def ratio() -> float:
+        each = statistics.fmean(timed(small) for _ in range(factor))
+        return timed(large) / each
+
+    return statistics.median(ratio() for _ in range(pairs))
 
 
 def peak_bytes(trial: Trial) -> int:

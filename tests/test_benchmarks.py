@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
+from itertools import count, cycle
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -115,6 +115,17 @@ def test_the_least_time_is_of_the_call_alone(monkeypatch):
 
     trials = [Trial(lambda: spend(next(state.costs)), restore=lambda: spend(100)), Trial(lambda: spend(2**-16))]
     assert timing.least_times(trials, CPU, 1e-3) == [3, 2**-16]
+
+
+def test_growth_compares_a_large_call_with_the_mean_of_the_small_ones(monkeypatch):
+    state = SimpleNamespace(now=0.0, costs=cycle([1, 3]))
+    monkeypatch.setattr(time, "process_time", lambda: state.now)
+
+    def spend(seconds):
+        state.now += seconds
+
+    small, large = Trial(lambda: spend(next(state.costs)), restore=lambda: spend(100)), Trial(lambda: spend(22))
+    assert timing.time_growth(small, large, 10, CPU) == 11
 
 
 @pytest.mark.parametrize("slowdown", [1, 2])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvconform.benchmarks.compare.rivals import InterpretedError
 from kvconform.benchmarks.job import Job, Trial, WrongResultError
-from kvconform.benchmarks.timing import least_times, peak_bytes, plain_copy
+from kvconform.benchmarks.timing import least_times, peak_bytes, plain_copy, time_growth
 from kvconform.contract import Backend
 from kvconform.engine.errors import UnsupportedError
 
@@ -47,18 +47,16 @@ class Session:
 
     def _race(self, job: Job) -> Race:
         device, due = self.backend.device, job.due(self.backend)
-        grow = device.type == "cpu"  # A GPU is idle at the smaller size, and its memory is not what is counted.
         trials = {"own": (own := job.checked(self.backend, due))}
         if isinstance(rival := self._rival(job, due), Trial):
             trials["rival"] = rival
         if own.num_bytes:
             trials["copy"] = plain_copy(own, device)
-        if grow:
-            trials["larger"] = job.resized(job.size * GROWTH).on(self.backend)
         times = dict(zip(trials, least_times(list(trials.values()), device, self.seconds), strict=True))
         race = Race(job, times["own"], rival if isinstance(rival, str) else times["rival"], times.get("copy"))
-        if grow:
-            race.growth = times["larger"] / race.own, peak_bytes(trials["larger"]) / max(peak_bytes(own), 1)
+        if device.type == "cpu":  # A GPU is idle at the smaller size, and its memory is not what is counted.
+            larger = job.resized(job.size * GROWTH).on(self.backend)
+            race.growth = time_growth(own, larger, GROWTH, device), peak_bytes(larger) / max(peak_bytes(own), 1)
         return race
 
     def _rival(self, job: Job, due: list[object]) -> Trial | str:
