@@ -142,8 +142,9 @@ def _sweeps() -> Iterator[Case]:
     config = HostMhaConfig(**common, size=4, page_size=2, head_num=5, head_dim=205, v_head_dim=128)
     yield Case.fixed("sweep/narrower-v", "standard", Scenario(HOST_MHA, config, steps, fill=0))
     for latent, rope in ((6, 2), (5, 3)):  # The whole row is a number of 8-byte words, and its parts are not.
-        split = common | {"layout": "page_first_kv_split", "kv_lora_rank": latent, "qk_rope_head_dim": rope}
-        scenario = Scenario(HOST_MLA, HostMlaConfig(**split, size=12, page_size=4), steps, fill=0)
+        split: dict[str, Any] = common | {"layout": "page_first_kv_split", "size": 12, "page_size": 4}
+        mla = HostMlaConfig(**split, kv_lora_rank=latent, qk_rope_head_dim=rope)
+        scenario = Scenario(HOST_MLA, mla, steps, fill=0)
         yield Case.fixed(f"sweep/parts-of-{latent}-and-{rope}", "standard", scenario)
     mla = HostMlaConfig(**common, size=128, page_size=64, kv_lora_rank=512, qk_rope_head_dim=64)
     yield Case.fixed("sweep/model-rows", "deep", Scenario(HOST_MLA, mla, steps, fill=0))
