@@ -106,7 +106,7 @@ class InPlaceStore(stores.FileStore):
         (TieredCache, "init_load_back", _frees_host_pages_in_flight, "a-load-in-flight-keeps", "tiers.evict-host"),
         (TieredCache, "check_hicache_events", _polls_only_with_work, "a-rank-with-nothing", "tiers.ranks-agree"),
         (TieredCache, "_host_room", lambda self: self.host_pool.available_size(), "a-rank-with-less", "tiers.write"),
-        (threads.LayerCounter, "wait_until", lambda *_: None, "a-getter-waits", "tiers.content"),
+        (threads.LayerCounter, "wait_until", lambda *_: None, "waits-for-its-own-layer", "tiers.content"),
         (TieredCache, "wait_for_transfers", lambda _: None, "a-reset-waits", "tiers.background"),
         (stores, "_header", lambda *_: bytes(49), "sweep/damage", "store.damage-is-a-miss"),
         (stores, "_scope_digest", lambda scope: str(hash(scope[:2])), "files/story/scopes", "store.leading-pages"),
