@@ -92,6 +92,13 @@ def test_line_ends_blank_lines_letter_case_and_a_byte_order_mark_change_nothing(
     assert kvconform("replay", "A.JSONL.GZ") == (0, "A.JSONL.GZ: 2 steps match on reference (hardware, cpu)\n")
 
 
+def test_joined_files_may_each_have_a_byte_order_mark(kvconform, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(
+        b"".join(f"{json.dumps(each)}\n".encode("utf-8-sig") for each in (HEADER, ALLOC))
+    )
+    assert kvconform("replay", "a.jsonl")[0] == 0
+
+
 def test_the_profile_sets_the_options_that_the_config_leaves_open(kvconform, write_lines):
     header = HEADER | {"config": {"size": 12, "page_size": 4, "need_sort": True}}
     extend = {"op": "alloc_extend", "args": {"prefix_lens": [0], "seq_lens": [4], "last_loc": [-1]}}

@@ -21,13 +21,13 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     number, room = None, MAX_BYTES
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with opener(path, "rt", encoding="utf-8", errors="surrogateescape") as file:
             number = 1
             while line := file.readline(room + 1):
                 room -= len(line.encode())  # A byte that is not UTF-8 raises here, where its line is known.
                 if room < 0 or number > MAX_LINES:
                     raise BadInputError(f"past the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES} lines", number)
-                if text := line.strip():
+                if text := line.removeprefix("\ufeff").strip():  # Files that were joined have a mark each.
                     yield number, text
                 number += 1
     except UnicodeError as error:
