@@ -1,5 +1,6 @@
 """Backends by name."""
 
+import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,13 +12,30 @@ import torch
 
 from kvconform.adapters.sglang.backend import sglang_backend
 from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.devices import default_device, open_device, simulation
+from kvconform.devices.ascend_operators import StandIns
 from kvconform.optimized.backend import assemble, torch_backend, triton_backend
 from kvconform.optimized.kernels import portable
 from kvconform.optimized.kernels.portable import compressor
-from kvconform.optimized.npu.backend import npu_backend, open_npu
+from kvconform.optimized.npu.backend import npu_backend
 from kvconform.reference.backend import REFERENCE
 
-_ASCEND: dict[str, Callable[[torch.device], Backend]] = {"npu": npu_backend, "npu-fia": partial(npu_backend, fia=True)}
+
+def _ascend_backend(device: torch.device, fia: bool = False) -> Backend:
+    """On the CPU and on a simulated NPU, stand-ins take the place of torch_npu's operators."""
+    if device.type not in ("npu", "cpu"):
+        raise BackendUnavailableError(f"the Ascend classes run on npu, or emulated on cpu, but not on {device}")
+    operators: Any = StandIns() if device.type == "cpu" else importlib.import_module("torch_npu")
+    backend = npu_backend(device, operators, fia)
+    if device.type == "cpu" or simulation(device):
+        return replace(backend, mode="emulated", launches=operators.calls.copy)
+    return backend
+
+
+_ASCEND: dict[str, Callable[[torch.device], Backend]] = {
+    "npu": _ascend_backend,
+    "npu-fia": partial(_ascend_backend, fia=True),
+}
 _BUILT_IN: dict[str, Callable[[torch.device], Backend]] = {
     "reference": lambda device: REFERENCE,
     "torch": torch_backend,
@@ -56,17 +74,19 @@ def with_kernels(
 def load_backend(name: str, device: str | None = None) -> Backend:
     """Gives a built-in or registered backend, or the one at `module:attribute`. Raises BackendUnavailableError.
 
-    The attribute is a Backend, or a function from a `torch.device` to one. Without `device`, that is a GPU (for
-    the Ascend backends, an NPU; for SGLang, any accelerator) if there is one and the CPU if not.
-    The reference is always on the CPU.
+    The attribute is a Backend, or a function from a `torch.device` to one. Without `device`, that is torch's
+    accelerator if there is one, and the CPU if not. The Ascend backends are emulated on the CPU beside any other
+    accelerator, and the reference is always on the CPU. A backend on `sim-cuda` or `sim-npu` is emulated.
     """
     others = {} if name in _BUILT_IN else registered()
     if name not in _BUILT_IN and name not in others and ":" not in name:
         raise BackendUnavailableError(f"unknown backend; use {', '.join([*NAMES, *others])} or module:attribute")
     try:
-        # The module comes first: importing it may be what registers the device with torch.
+        if device is not None and device.strip().lower().startswith("sim"):
+            open_device(device)  # The module may look for its device, or make tensors there, as it is imported.
+        # A real device comes after the module: importing that may be what registers the device with torch.
         found = _BUILT_IN.get(name) or (others[name].load() if name in others else pkgutil.resolve_name(name))
-        chosen = _default_device(name) if device is None else _open_device(device)
+        chosen = _default_device(name) if device is None else open_device(device)
         backend = found(chosen) if callable(found) else found
     except BackendUnavailableError:
         raise
@@ -76,7 +96,7 @@ def load_backend(name: str, device: str | None = None) -> Backend:
         raise BackendUnavailableError(f"it gives a {type(backend).__name__}, not a Backend")
     if device is not None and not callable(found) and not _is_on(backend.device, chosen):
         raise BackendUnavailableError(f"it is built for {backend.device}, not {device}")
-    return backend
+    return replace(backend, mode="emulated") if simulation(backend.device) else backend
 
 
 def _is_on(device: torch.device, wanted: torch.device) -> bool:
@@ -84,23 +104,5 @@ def _is_on(device: torch.device, wanted: torch.device) -> bool:
 
 
 def _default_device(backend_name: str) -> torch.device:
-    if backend_name == "sglang" and torch.accelerator.is_available():
-        return _open_device(str(torch.accelerator.current_accelerator()))
-    if backend_name not in _ASCEND:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        open_npu()
-    except BackendUnavailableError:
-        return torch.device("cpu")
-    return _open_device("npu")
-
-
-def _open_device(name: str) -> torch.device:
-    try:
-        if name.partition(":")[0] == "npu":
-            open_npu()
-        torch.zeros(1, device=name).cpu()
-    except Exception as error:  # Each device type has its own way to fail.
-        cause = str(error).partition("\n")[0]
-        raise BackendUnavailableError(f"device {name} cannot be used here: {cause}") from error
-    return torch.device(name)
+    device = default_device()
+    return torch.device("cpu") if backend_name in _ASCEND and device.type != "npu" else device

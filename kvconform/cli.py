@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvconform import __version__
-from kvconform.options import add_backend_options, add_choice_options, add_compare_options, add_run_options
+from kvconform.options import DEVICE_HELP, add_backend_options, add_choice_options, add_compare_options, add_run_options
 
 _SUITES = {"run": "conformance", "bench": "benchmarks"}
 """The commands that are pytest on a folder of the package."""
@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add_backend_options(replay.add_argument, "reference")
 
     backends = command("backends", "List the backends, and whether each can run here")
-    backends.add_argument("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
+    backends.add_argument("--device", help=DEVICE_HELP)
 
     workload = command(
         "workload", "Run a Mooncake-format file through the scheduler", "Exit 0: done. 1: a difference. 2: bad input."
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     workload.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: a seeded synthetic workload")
     add = workload.add_argument
     add("--backend", default="torch", metavar="NAME", help="a backend's name, or module:attribute (default: torch)")
-    add("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
+    add("--device", help=DEVICE_HELP)
     add("--page-size", type=int, default=64, metavar="SLOTS", help="a power of two (default: 64)")
     add("--pool-size", type=int, default=1 << 20, metavar="SLOTS", help="default: 1048576")
     add("--policy", type=str.lower, default="lru", help="lru (the default), mru, fifo, filo, lfu, priority or slru")

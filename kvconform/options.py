@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 TIME_LIMITS = {"smoke": 120.0, "standard": 120.0, "deep": 1200.0}
+DEVICE_HELP = "a torch device, sim-cuda or sim-npu (default: torch's accelerator if there is one, else the CPU)"
 
 
 def add_choice_options(add: Callable[..., object], default: str) -> None:
@@ -16,7 +17,7 @@ def add_choice_options(add: Callable[..., object], default: str) -> None:
         metavar="NAME",
         help=f"a name from `kvconform backends`, or module:attribute; repeatable (default: {default})",
     )
-    add("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
+    add("--device", help=DEVICE_HELP)
     add("--profile", help="whose rules hold where SGLang's releases differ (default: the backend's)")
     add(
         "--impl",
@@ -53,7 +54,7 @@ def add_run_options(add: Callable[..., object]) -> None:
 def add_compare_options(add: Callable[..., object]) -> None:
     add("--backend", metavar="NAME", help="the one that is judged (default: triton on a GPU, else torch)")
     add("--against", default="sglang", metavar="NAME", help="another backend, or none (default: sglang)")
-    add("--device", help="a torch device (default: a GPU if there is one, else the CPU)")
+    add("--device", help=DEVICE_HELP)
     add("--targets", choices=("cpu", "gpu"), help="which targets hold (default: those of the device)")
     add("--workload", type=Path, metavar="FILE", help="a Mooncake-format file to replay (default: a synthetic one)")
     add("--only", action="append", default=[], metavar="TEXT", help="runs the jobs with this in their id; repeatable")

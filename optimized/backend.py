@@ -3,7 +3,6 @@
 import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import metadata
 from typing import Literal
 
 import torch
@@ -57,16 +56,12 @@ def torch_backend(device: torch.device) -> Backend:
 
 
 def triton_backend(device: torch.device) -> Backend:
-    if device.type not in ("cpu", "cuda"):
-        raise BackendUnavailableError(f"Triton runs on cuda, or interpreted on cpu, but not on {device}")
-    if any(metadata.distributions(name="triton-ascend")):
-        raise BackendUnavailableError("the module triton is triton-ascend here, and stock Triton is needed")
     try:
         from kvconform.optimized.kernels import triton
         from kvconform.optimized.kernels.triton import compressor, jit
     except ImportError as error:
         raise BackendUnavailableError(f"{error}; install kvconform with the extra [triton]") from error
-    on_gpu = device.type == "cuda"
-    return assemble(
-        "triton", triton.KERNELS, device, "hardware" if on_gpu else "interpreted", jit.launches, compressor.KERNELS
-    )
+    if obstacle := jit.obstacle(device):
+        raise BackendUnavailableError(f"the installed Triton cannot launch a kernel on {device}: {obstacle}")
+    mode: Literal["hardware", "interpreted"] = "interpreted" if device.type == "cpu" else "hardware"
+    return assemble("triton", triton.KERNELS, device, mode, jit.launches, compressor.KERNELS)

@@ -3,7 +3,14 @@ import json
 import pytest
 
 from kvconform.cli import main
+from kvconform.devices import close_simulation
 from kvconform.verdict.model import read_report
+
+
+@pytest.fixture(autouse=True)
+def _no_simulation_outlasts_a_test():
+    yield
+    close_simulation()
 
 
 @pytest.fixture

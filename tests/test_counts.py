@@ -5,15 +5,13 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kvconform.backends import load_backend
 from kvconform.benchmarks.jobs import JOBS
 from kvconform.benchmarks.jobs.allocators import POOLS, alloc_and_free
 from kvconform.contract import PagedConfig, TokenConfig
+from kvconform.devices import counting
 from kvconform.engine.launches import Launches
-from kvconform.engine.waits import Waits
-from kvconform.optimized.kernels.triton import jit
 
 TRITON = load_backend("triton", "cpu")
 
@@ -26,41 +24,25 @@ POOLS_AND_MAPPINGS = {
 }
 
 
-class AllLaunches(TorchDispatchMode):
+def launches_of(job):
     """Triton's kernels, and PyTorch's: every operator that is neither a view nor an allocation."""
-
-    def __init__(self, monkeypatch):
-        super().__init__()
-        self.seen, launch = Counter(), jit.Function.launch
-
-        def counted(function, *args, **constants):
-            self.seen[function.__name__] += 1
-            with _disable_current_modes():
-                launch(function, *args, **constants)
-
-        monkeypatch.setattr(jit.Function, "launch", counted)
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if not operator.is_view and "empty" not in operator.__name__:
-            self.seen[operator.__name__] += 1
-        return operator(*args, **(kwargs or {}))
+    backend = load_backend("triton", "sim-cuda")
+    trial = job.on(backend)
+    with counting(backend.device) as counts:
+        trial.call()
+    return Counter(launch.what for launch in counts.launches)
 
 
 @pytest.mark.parametrize("call", ["extend", "decode"])
 @pytest.mark.parametrize("component", POOLS_AND_MAPPINGS)
-def test_one_launch_per_pool_or_mapping(monkeypatch, component, call):
-    trial = JOBS[f"{component}/{call}"].resized(40).on(TRITON)
-    with AllLaunches(monkeypatch) as launches:
-        assert trial.call() is not None
-    assert f"{call}_kernel" in launches.seen
-    assert launches.seen.total() <= POOLS_AND_MAPPINGS[component], launches.seen
+def test_one_launch_per_pool_or_mapping(component, call):
+    launches = launches_of(JOBS[f"{component}/{call}"].resized(40))
+    assert f"{call}_kernel" in launches
+    assert launches.total() <= POOLS_AND_MAPPINGS[component], launches
 
 
-def test_a_segment_is_freed_in_one_launch(monkeypatch):
-    trial = JOBS["allocator.paged/free-segment"].resized(3).on(TRITON)
-    with AllLaunches(monkeypatch) as launches:
-        trial.call()
-    assert launches.seen == {"release_kernel": 3}
+def test_a_segment_is_freed_in_one_launch():
+    assert launches_of(JOBS["allocator.paged/free-segment"].resized(3)) == {"release_kernel": 3}
 
 
 @pytest.mark.parametrize(
@@ -68,6 +50,7 @@ def test_a_segment_is_freed_in_one_launch(monkeypatch):
 )
 def test_a_call_on_the_cpu_takes_no_memory_for_the_pool(config):
     """tracemalloc sees NumPy's arrays. The pool's free list takes at least 512 KiB."""
+    alloc_and_free(config(1 << 12)).on(load_backend("torch", "cpu")).call()  # NumPy imports some modules on first use.
     trial = alloc_and_free(config(1 << 20)).on(load_backend("torch", "cpu"))
     tracemalloc.start()
     try:
@@ -98,20 +81,17 @@ def test_a_sweep_of_sizes_compiles_at_most_four_variants(name):
 
 
 @pytest.mark.parametrize("component", POOLS_AND_MAPPINGS)
-def test_extend_and_decode_never_wait(component):
-    waits = Waits(TRITON.device)
-    with waits:
-        allocator = TRITON.create(POOLS[component](4))
+@pytest.mark.parametrize(("name", "device"), [("triton", "sim-cuda"), ("torch", "sim-npu")])
+def test_extend_and_decode_never_wait(component, name, device):
+    backend = load_backend(name, device)
+    allocator = backend.create(POOLS[component](4))
     on_host = torch.tensor([[0, 0], [-1, -1], [40, 256], [41, 257]])
-    empty, no_slots, prefilled, decoded = on_device = on_host.clone()
-    waits.mark(on_device)
-    waits.seen.clear()
-    with waits:
+    empty, no_slots, prefilled, decoded = on_host.to(backend.device)
+    with counting(backend.device) as counts:
         row = allocator.alloc_extend(empty, on_host[0], prefilled, on_host[2], no_slots, 296)
-        waits.mark(row)
         allocator.alloc_decode(decoded, on_host[3], row[39::256])
         if component == "allocator.paged":
             allocator.free_segment(row[:40], start_pos=0)
-        assert waits.seen == []
+        assert counts.waits == []
         allocator.free(row[40:])
-    assert waits.seen, "a free of slots in any order must wait, and the probe must see that"
+    assert counts.waits, "a free of slots in any order must wait, and the count must show that"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvconform.optimized.kernels.npu.stand_ins import StandIns, UnpromisedCallError
+from kvconform.devices.ascend_operators import StandIns, UnpromisedCallError
 
 
 def ones(*shape, dtype=torch.float16):

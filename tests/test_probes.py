@@ -7,40 +7,7 @@ import triton.language as tl
 from kvconform.contract import rules
 from kvconform.engine.errors import BrokenRuleError
 from kvconform.engine.launches import Launches
-from kvconform.engine.waits import Waits
 from kvconform.optimized.kernels.triton.jit import Function
-
-CPU = torch.device("cpu")
-READS = [
-    lambda x: x[0].item(),
-    lambda x: (x + 1).tolist(),
-    lambda x: bool(x.any()),
-    lambda x: x.to("cpu"),
-    lambda x: x.numpy(),
-    lambda x: x[x > 1],
-    lambda x: x[: x.max()],
-    lambda x: torch.unique(x // 2),
-    lambda x: torch.where(x > 1),
-    lambda x: torch.arange(x.sum()),
-    lambda x: torch.repeat_interleave(x, x),
-]
-NO_READS = [
-    lambda x: (len(x), x.shape, x.stride(0)),
-    lambda x: x[x - 1].cumsum(0),
-    lambda x: torch.where(x > 1, x, 0),
-    lambda x: torch.repeat_interleave(x, x, output_size=6),
-    lambda x: x.__setitem__(x > 1, 0),
-    lambda x: x.is_cpu and x.tolist(),
-]
-
-
-@pytest.mark.parametrize(("call", "count"), [*((call, 1) for call in READS), *((call, 0) for call in NO_READS)])
-def test_a_wait_is_a_read_of_a_device_tensor_and_never_of_a_host_one(call, count):
-    with Waits(CPU) as waits:
-        call(torch.arange(1, 4))
-        assert not waits.seen
-        call(torch.arange(1, 4, device=CPU))
-    assert [frame.filename for _, frame in waits.seen] == [__file__] * count
 
 
 @Function

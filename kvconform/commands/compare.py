@@ -14,6 +14,7 @@ from kvconform.benchmarks.compare.session import Session
 from kvconform.benchmarks.job import WrongResultError
 from kvconform.benchmarks.jobs import JOBS
 from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.devices import default_device, open_device
 from kvconform.engine.errors import BadInputError
 
 
@@ -38,7 +39,7 @@ def _compare(options: argparse.Namespace) -> int:
         return 2
     requests = workload.read(options.workload)
     options.out.mkdir(parents=True, exist_ok=True)
-    on_gpu = options.device.startswith("cuda") if options.device else torch.cuda.is_available()
+    on_gpu = (open_device(options.device) if options.device else default_device()).type == "cuda"
     backend = _load(options.backend or ("triton" if on_gpu else "torch"), options.device, "hardware")
     rival = (
         None if options.against == "none" else _load(options.against, str(backend.device), "hardware", "interpreted")

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache
 from statistics import median
 from typing import Literal
 
@@ -84,7 +83,7 @@ def hunt(fault: Fault, cases: Sequence[Case], seed: int) -> Row:
     row = Row(fault.name, fault.text, fault.stands_in_for, fault.alone)
     cases = [case for case in cases if case.level != "deep" or (fault.near != "/" and _is_near(fault, case))]
     cases.sort(key=lambda case: (not _is_near(fault, case), not _is_own(fault, case), LEVELS.index(case.level)))
-    choice = Choice(f"{Fault.__module__.rpartition('.')[0]}:{re.sub(r'[-.]', '_', fault.name)}", "cpu")
+    choice = Choice(f"{Fault.__module__.rpartition('.')[0]}:{re.sub(r'[-.]', '_', fault.name)}", fault.device)
     can_die = fault.rule in (rules.NO_CRASH.id, rules.IN_TIME.id)
     try:
         worker = Worker(choice, TIME_LIMITS["standard"] if can_die else None)
@@ -129,8 +128,5 @@ def _catch(fault: Fault, worker: Worker, scenario: Scenario) -> Run | None:
         made = run(scenario, worker.choice.load(), None) if in_its_place else worker.attempt(scenario)[1]
         if made.failure is not None and fault.rule in (None, made.failure.rule.id):
             same_steps = replace(scenario, steps=scenario.steps[: made.steps_played])
-            return made if run(same_steps, REFERENCE, _correct(fault.base)).failure is None else None
+            return made if run(same_steps, REFERENCE, load_backend(fault.base, fault.device)).failure is None else None
     return None
-
-
-_correct = cache(lambda name: load_backend(name, "cpu"))

@@ -17,6 +17,7 @@ from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.contract.cache_configs import CacheConfig, RadixConfig
 from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.contract.profiles import with_profile
+from kvconform.devices import device_label
 from kvconform.engine.errors import BadInputError, BrokenRuleError
 from kvconform.reference.backend import REFERENCE
 
@@ -48,7 +49,12 @@ def main(options: argparse.Namespace) -> int:
         print(*lines, f"  due   {found.due}", f"  seen  {found.seen}", sep="\n", file=sys.stderr)
         return DIFFERENCE
 
-    result = {"backend": backend.name, "mode": backend.mode, "device": str(backend.device), "checked": options.check}
+    result = {
+        "backend": backend.name,
+        "mode": backend.mode,
+        "device": device_label(backend.device),
+        "checked": options.check,
+    }
     result |= dataclasses.asdict(figures) | {"seconds": round(figures.seconds, 6)}
     lines = [f"{key:<16}{value}" for key, value in result.items()]
     print(json.dumps({"format": FORMAT, **result}) if options.json else "\n".join(lines))

@@ -21,7 +21,7 @@ NO_CRASH = Rule("call.no-crash", "A call does not end the process.")
 IN_TIME = Rule("call.in-time", "A case ends within the time limit.")
 
 MAX_VARIANTS = 8
-NO_WAIT = Rule("call.no-wait", "A call that the backend lists in `never_waits` needs no device value on the host.")
+NO_WAIT = Rule("call.no-wait", "A call that the backend lists in `never_waits` never waits for the device.")
 IN_BOUNDS = Rule("kernel.in-bounds", "Each load and store of a watched kernel stays inside one of its tensors.")
 ANY_ORDER = Rule("kernel.any-order", "A watched kernel gives the same bytes in any order of its program instances.")
 FEW_VARIANTS = Rule(

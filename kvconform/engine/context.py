@@ -1,6 +1,5 @@
 """What an operation needs to make one call on one implementation."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -33,11 +32,7 @@ class _Input(NamedTuple):
 class Context:
     """Builds a call's tensors, each in guarded memory of its own, and holds the objects that steps name."""
 
-    def __init__(
-        self, config: Any, device: torch.device, form: IndexForm, mark: Callable[[Tensor], None] = lambda _: None
-    ) -> None:
-        """`mark` is told of each tensor that a server would have on the device."""
-        self._mark = mark
+    def __init__(self, config: Any, device: torch.device, form: IndexForm) -> None:
         self.config = config
         self._device = device
         self._form = form
@@ -103,7 +98,5 @@ class Context:
         original = torch.full((span(shape, strides) + 2 * GUARD,), guard, dtype=content.dtype)
         original.as_strided(shape, strides, GUARD).numpy()[...] = content.numpy()  # NumPy allows overlap.
         memory = original.to(device, copy=True)
-        if device is self._device:
-            self._mark(memory)
         self._inputs[name] = _Input(memory.as_strided(shape, strides, GUARD), memory, original)
         return self._inputs[name].view

@@ -1,54 +1,48 @@
 """Holds a backend to the promises that no result shows."""
 
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 from kvconform.contract import Backend, rules
 from kvconform.contract.configs import Config
+from kvconform.devices import Counts, counting, simulation
 from kvconform.engine.errors import EXPECTED, BrokenRuleError, Difference
 from kvconform.engine.launches import Launches
-from kvconform.engine.waits import Waits
 
-_SUITE = tuple(str(Path(__file__).parent.with_name(folder)) for folder in ("engine", "conformance"))
-_INTERPRETER = str(Path("triton", "runtime", "interpreter.py"))
-"""In Triton 3.2 it copies each argument to the host."""
+_SUITE = ("kvconform.engine.", "kvconform.conformance.")
+"""These modules upload a call's arguments and read its result. That is not the backend's doing."""
 
 
 class Probes:
-    """For one instance of a component, from its construction on."""
+    """Watches the calls to one instance of a component."""
 
-    def __init__(self, backend: Backend, config: Config) -> None:
-        self._backend = backend
-        self.waits, self.launches = Waits(backend.device), Launches()
+    def __init__(self, backend: Backend, config: Config, device_counts: Counter[str]) -> None:
+        """On a simulated device, the waits, launches and uploads of each call are added to `device_counts`."""
+        self._backend, self._device_counts = backend, device_counts
+        self._simulated = simulation(backend.device) is not None
+        self.launches = Launches()
         debug = getattr(config, "debug", False)  # Its checks read tensors.
-        no_device = backend.device.type == "cpu" and backend.mode == "hardware"
-        self._waitless = () if debug or no_device else backend.never_waits.get(config.component, ())
-
-    def building(self) -> AbstractContextManager[object]:
-        return self.waits if self._waitless else nullcontext()
+        self._waitless = () if debug or backend.device.type == "cpu" else backend.never_waits.get(config.component, ())
 
     @contextmanager
     def calling(self, op: str) -> Iterator[None]:
-        self.waits.seen.clear()
-        launched_before = self.launches.counts.total()
+        counts, launched_before = Counts(), self.launches.counts.total()
         with ExitStack() as stack:
-            if op in self._waitless:
-                stack.enter_context(self.waits)
+            if self._simulated or op in self._waitless:
+                counts = stack.enter_context(counting(self._backend.device))
             if self._backend.watched_kernels:
                 stack.enter_context(self.launches.watching())
             yield
+        own = {kind: [one for one in made if not one.module.startswith(_SUITE)] for kind, made in vars(counts).items()}
+        if self._simulated:
+            self._device_counts.update({kind: len(made) for kind, made in own.items()})
         if op in self._waitless:
-            self._check_waits()
+            EXPECTED.get(set()).add(rules.NO_WAIT.id)
+            if waits := own["waits"]:
+                raise BrokenRuleError(rules.NO_WAIT, Difference(waits[0].where, "no wait", waits[0].what))
         if self.launches.counts.total() > launched_before:
             self._check_kernels()
-
-    def _check_waits(self) -> None:
-        EXPECTED.get(set()).add(rules.NO_WAIT.id)
-        for name, frame in self.waits.seen:
-            if not frame.filename.startswith(_SUITE) and not frame.filename.endswith(_INTERPRETER):
-                where = f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}"
-                raise BrokenRuleError(rules.NO_WAIT, Difference(where, "no wait", f"`{name}` of a device tensor"))
 
     def _check_kernels(self) -> None:
         held_to = EXPECTED.get(set())

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +14,13 @@ import torch
 from kvconform.contract import Backend, IllegalCallError, rules
 from kvconform.contract.profiles import with_profile
 from kvconform.contract.rules import Rule
+from kvconform.devices.simulated import on_host
 from kvconform.engine.component import Operation, State
 from kvconform.engine.context import Context
 from kvconform.engine.errors import EXPECTED, BadInputError, BrokenRuleError, Difference, UnsupportedError
 from kvconform.engine.probes import Probes
 from kvconform.engine.scenario import Call, Scenario
-from kvconform.engine.values import Value, difference, within
+from kvconform.engine.values import Value, difference, to_host, within
 
 T = TypeVar("T")
 
@@ -45,6 +47,8 @@ class Run:
     failure: Failure | None = None
     rules: set[str] = field(default_factory=set)
     """The ids of those that its steps were held to."""
+    device_counts: Counter[str] = field(default_factory=Counter)
+    """The candidate's waits, launches and uploads, if its device is simulated."""
 
 
 Witness = Callable[[Call, int], None]
@@ -88,18 +92,19 @@ class _RecordDiffersError(BrokenRuleError):
 class _Side:
     """One implementation of the scenario's component."""
 
-    def __init__(self, scenario: Scenario, backend: Backend) -> None:
+    def __init__(self, outcome: Run, backend: Backend) -> None:
+        scenario = outcome.scenario
         self._scenario, self._backend = scenario, backend
-        self._probes = Probes(backend, scenario.config)
-        with self._probes.building():
-            self.subject = scenario.component.build(backend, scenario.config)
-        self.context = Context(scenario.config, backend.device, scenario.indices, self._probes.waits.mark)
+        self._probes = Probes(backend, scenario.config, outcome.device_counts)
+        self.subject = scenario.component.build(backend, scenario.config)
+        self.context = Context(scenario.config, backend.device, scenario.indices)
         if scenario.fill is not None:
             scenario.component.fill(self.subject, scenario.config, scenario.fill)
         self.state = self._observe()
 
     def _observe(self) -> State:
-        return self._scenario.component.observe(self.subject, self._scenario.config, self._backend)
+        state = self._scenario.component.observe(self.subject, self._scenario.config, self._backend)
+        return state if self._backend.device.type == "cpu" else to_host(state)
 
     def perform(self, call: Call) -> Value:
         """Gives the result, or the IllegalCallError of a call that owes one."""
@@ -124,12 +129,14 @@ class _Session:
         self._outcome, self._scenario, self._calls = outcome, outcome.scenario, outcome.calls
         self._witness = witness
         self.config = self._scenario.config
-        self._reference = _Side(self._scenario, reference)
+        with on_host():
+            self._reference = _Side(outcome, reference)
         self.state = self._reference.state
         self._backend = candidate
         self._candidate: _Side | None = None
         self._invariants = self._scenario.component.invariants(self.config)
         self._results: list[tuple[int, Value, Value]] = []
+        self._latest_result: Value = None
         self._memory: dict[type, Any] = {}
 
     def memory(self, kind: type[T]) -> T:
@@ -150,7 +157,8 @@ class _Session:
         if self._scenario.order == "any":
             return self._perform_alone(call)
         try:
-            due = self._perform_on_reference(call)
+            with on_host():
+                due = self._perform_on_reference(call)
         except (BadInputError, msgspec.ValidationError) as error:
             raise BadInputError(f"{call.operation.op}: {error}", call.line) from error
         except IllegalCallError as error:
@@ -179,13 +187,14 @@ class _Session:
         return due
 
     def _call_candidate(self, backend: Backend, call: Call) -> tuple[Value, State, State]:
-        """Gives the result, and the observations before and after."""
+        """Gives the result, and the observations before and after. All are on the CPU, as invariants expect."""
         self._outcome.rules |= {rule.id for rule in _EVERY_CALL}
         try:
             # Built here, so that a constructor that raises fails a step and leaves a trace to replay.
-            self._candidate = self._candidate or _Side(self._scenario, backend)
+            self._candidate = self._candidate or _Side(self._outcome, backend)
             before = self._candidate.state
-            return self._candidate.perform(call), before, self._candidate.state
+            self._latest_result = self._candidate.perform(call)
+            return to_host(self._latest_result), before, self._candidate.state
         except (BrokenRuleError, UnsupportedError):
             raise
         except Exception as error:
@@ -210,11 +219,12 @@ class _Session:
         held_to = [self._blame(call, name, ()) for name in ("result", *after)]
         held_to += [rules.RESULTS_LAST, *self._scenario.component.rules_of(self.config, call.operation)]
         self._outcome.rules.update(rule.id for rule in held_to)
-        if found := difference(due, seen, backend.index_dtype):
-            raise BrokenRuleError(self._blame(call, "result", found.index), within("result", found))
-        self._compare_state(call, {name: self.state[name] for name in after}, after)
-        self._invariants.check(call.operation, call.name, seen, before, after)
-        self._results.append((len(self._calls), due, seen))
+        with on_host():
+            if found := difference(due, seen, backend.index_dtype):
+                raise BrokenRuleError(self._blame(call, "result", found.index), within("result", found))
+            self._compare_state(call, {name: self.state[name] for name in after}, after)
+            self._invariants.check(call.operation, call.name, seen, before, after)
+        self._results.append((len(self._calls), due, self._latest_result))
 
     def check_earlier_results(self) -> None:
         if self._backend is not None:

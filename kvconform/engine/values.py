@@ -182,6 +182,17 @@ def within(name: str, found: Difference) -> Difference:
     return replace(found, where=f"{name}, {found.where}" if found.where else name)
 
 
+def to_host(value: Value) -> Value:
+    """Gives the value with each of its tensors on the CPU."""
+    if isinstance(value, Array):
+        return value if (tensor := to_host(value.tensor)) is value.tensor else replace(value, tensor=tensor)
+    if isinstance(value, dict):
+        return {key: to_host(part) for key, part in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [to_host(part) for part in value]
+    return value.cpu() if isinstance(value, Tensor) and not value.is_cpu else value
+
+
 def is_exact(value: Value) -> bool:
     if isinstance(value, dict):
         return all(map(is_exact, value.values()))

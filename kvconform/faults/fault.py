@@ -43,6 +43,8 @@ class Fault:
     """If set, only a failure of this rule counts as a catch."""
     base: str = "torch"
     """A fault on `reference` is run in the reference's place, for a rule that only the reference owes."""
+    device: str = "cpu"
+    """A fault that only an accelerator shows is tried on a simulated one."""
     alone: bool = False
     """It is run without the reference, whose comparison would find it before the invariant does."""
     near: str = "/"

@@ -169,8 +169,9 @@ FAULTS = [
         free=lambda call: call.subject._held_slots.append(call[0]) if call.subject._grouping else call()),
     _on_triton(kind("recompile-per-size", "allocator.paged", "The extend's block size follows its length.",
         kernel__extend=_block_follows_length), "kernel.few-variants", "doubling"),
-    _on_triton(kind("host-sync-on-free", "allocator.paged", "A segment free finds its distinct pages on the device.",
-        free_segment=first(lambda call: torch.unique(call[0] // call.subject.page_size))), "call.no-wait"),
+    replace(kind("host-sync-on-free", "allocator.paged", "A segment free finds its distinct pages on the device.",
+        free_segment=first(lambda call: torch.unique(call[0] // call.subject.page_size))),
+        rule="call.no-wait", device="sim-cuda"),
     _nearest(kind("on-chip-buffer-overflow", "allocator.paged", "An extend of over 65,536 tokens raises.",
         kernel__extend=first(_outgrows_the_chip)), needs_hardware=True),
 

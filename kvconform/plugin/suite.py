@@ -10,6 +10,7 @@ from kvconform.backends import OPTIMIZED
 from kvconform.conformance.catalog import all_cases
 from kvconform.conformance.workload import workload_cases
 from kvconform.contract import BackendUnavailableError, rules
+from kvconform.devices.simulated import SIMULATED
 from kvconform.engine.errors import BadInputError, Cell, UnsupportedError
 from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
 from kvconform.engine.runner import Run
@@ -17,6 +18,7 @@ from kvconform.engine.scenario import LEVELS, Case
 from kvconform.options import time_limit
 from kvconform.verdict.model import Outcome, Result
 from kvconform.verdict.waivers import read_waivers
+from kvconform.worker.bench import Facts
 from kvconform.worker.choice import choices
 from kvconform.worker.worker import Worker
 
@@ -27,6 +29,10 @@ LATER_SHRINK_SECONDS = 1
 """One bug fails many cases. The first to break a rule gets the time to become minimal."""
 
 _OUTCOMES: dict[rules.Rule, Outcome] = {rules.NO_CRASH: "crashed", rules.IN_TIME: "timed out"}
+
+
+def _is_slowed(facts: Facts) -> bool:
+    return facts.mode == "interpreted" or facts.device.startswith(tuple(SIMULATED))
 
 
 class Suite:
@@ -61,7 +67,7 @@ class Suite:
         for choice in self.choices:
             try:
                 self._workers[choice.name] = worker = Worker(choice, time_limit(self.options, self.options.level))
-                if worker.seconds and not self.options.time_limit and worker.facts.mode == "interpreted":
+                if worker.seconds and not self.options.time_limit and _is_slowed(worker.facts):
                     worker.seconds *= INTERPRETED_TIME_FACTOR
             except BackendUnavailableError as error:
                 self.unavailable[choice.name] = str(error)
@@ -82,6 +88,7 @@ class Suite:
             return Result(case.id, "unsupported", message=str(error))
         result = Result(case.id, "passed", steps=outcome.steps, inexact_steps=outcome.inexact_steps)
         result.launches, result.rules = outcome.launches, sorted(outcome.rules)
+        result.device_counts = outcome.device_counts
         result.seconds = round(time.monotonic() - started, 3)
         if outcome.failure is not None:
             self._explain(worker, made, result)

@@ -28,6 +28,7 @@ class Result(msgspec.Struct, omit_defaults=True):
     inexact_steps: int = 0
     seconds: float = 0
     launches: dict[str, int] = {}
+    device_counts: dict[str, int] = {}
     rules: list[str] = []
     broken_rule: str | None = None
     message: str = ""

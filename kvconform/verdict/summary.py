@@ -29,8 +29,12 @@ def _backend_lines(backend: BackendReport) -> Iterator[str]:
     counts = ", ".join(f"{outcomes[each]} {each}" for each in OUTCOMES if outcomes[each] or each in _ALWAYS_SHOWN)
     yield f"{describe_backend(backend.facts)}: {counts}; {backend.steps()} steps compared"
     launches: Counter[str] = Counter()
+    counts_of_device: Counter[str] = Counter()
     for result in backend.results:
         launches.update(result.launches)
+        counts_of_device.update(result.device_counts)
+    if counts_of_device:
+        yield "  the simulated device counted " + ", ".join(f"{n} {kind}" for kind, n in counts_of_device.items())
     if launches:
         yield f"  {launches.total()} kernels launched: " + ", ".join(f"{k} {n}" for k, n in sorted(launches.items()))
     if inexact := sum(result.inexact_steps for result in backend.results):

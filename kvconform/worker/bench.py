@@ -8,7 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,6 +19,7 @@ import torch
 
 from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import BackendUnavailableError
+from kvconform.devices import device_label
 from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.runner import Failure, run
 from kvconform.engine.scenario import Call, Scenario
@@ -52,6 +53,7 @@ class Outcome:
     rules: set[str]
     failure: Failure | None
     device_works: bool = True
+    device_counts: dict[str, int] = field(default_factory=dict)
 
 
 class Bench:
@@ -68,7 +70,7 @@ class Bench:
                 versions[package] = metadata.version(package)
         name_of = getattr(torch.get_device_module(backend.device), "get_device_name", lambda _: platform.machine())
         return Facts(
-            *(backend.name, backend.mode, str(backend.device), name_of(backend.device), backend.profile),
+            *(backend.name, backend.mode, device_label(backend.device), name_of(backend.device), backend.profile),
             *(list(backend.factories), dict(backend.implementations), list(backend.warnings), versions),
         )
 
@@ -91,6 +93,7 @@ class Bench:
             done.rules,
             done.failure,
             done.failure is None or self._device_works(),
+            dict(done.device_counts),
         )
 
     def _device_works(self) -> bool:

@@ -10,6 +10,7 @@ import cloudpickle
 
 from kvconform.contract import BackendUnavailableError, rules
 from kvconform.contract.profiles import with_profile
+from kvconform.devices import close_simulation
 from kvconform.engine.errors import BrokenRuleError
 from kvconform.engine.runner import Failure, Run, with_results
 from kvconform.engine.scenario import Scenario
@@ -71,6 +72,8 @@ class Worker:
     def close(self) -> None:
         self._stop()
         self._folder.cleanup()
+        if self.seconds is None:
+            close_simulation()
 
     def _ask(self, fields: dict[str, Any]) -> Outcome:
         if self._process is None and self._bench is None:

@@ -1,4 +1,4 @@
-"""Triton functions that are compiled for tensors on a GPU and interpreted for tensors on the CPU.
+"""Triton functions that are compiled for tensors on an accelerator and interpreted for tensors on the CPU.
 
 `triton.jit` makes that choice from TRITON_INTERPRET, once, on import. Choosing at each launch needs nothing
 set, whoever imported Triton first.
@@ -7,10 +7,12 @@ set, whoever imported Triton first.
 import inspect
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -31,12 +33,12 @@ class Function(JITFunction):  # type: ignore[misc]
     def launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """The first argument is a tensor, and its device decides."""
         self.launches += 1
-        if args[0].is_cuda:
-            with torch.cuda.device(args[0].device):
-                self[grid](*args, **constants)
-        else:
+        if args[0].is_cpu:
             with _INTERPRETER, np.errstate(all="ignore"):  # Overflow and NaN are results here, as on a GPU.
                 self._interpreted[grid](*args, **constants)
+        else:
+            with torch.get_device_module(args[0].device.type).device(args[0].device):
+                self[grid](*args, **constants)
 
 
 LAUNCHABLE: list[Function] = []
@@ -62,3 +64,18 @@ def kernel(*specialized: str) -> Callable[[Callable[..., None]], Function]:
 
 def blocks(count: int, block: int) -> int:
     return (count + block - 1) // block
+
+
+@Function
+def _write_one(target: tl.tensor) -> None:
+    tl.store(target, 1)
+
+
+@cache
+def obstacle(device: torch.device) -> str | None:
+    """Says why the installed Triton cannot run on this device. Vendors ship builds of their own, so it tries."""
+    try:
+        _write_one.launch((1,), target := torch.zeros(1, dtype=torch.int32, device=device))
+        return None if target.item() == 1 else "a kernel that writes 1 left 0"
+    except Exception as error:  # Each of Triton's drivers has its own way to fail.
+        return f"{type(error).__name__}: {error}".partition("\n")[0]

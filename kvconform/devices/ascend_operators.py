@@ -1,23 +1,13 @@
 """Ascend's two write operators on CPU tensors. They refuse every call for which the real ones promise nothing."""
 
 from collections import Counter
-from collections.abc import Callable
 from random import Random
-from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.overrides import wrap_torch_function
 
 _SCATTER_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool)
 _CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.int8)
-
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _one_operator(method: _Method) -> _Method:
-    """What watches PyTorch's calls then sees one, as on an NPU, and takes no check in here for a wait."""
-    return cast(_Method, wrap_torch_function(lambda _, *tensors, **named: (*tensors, *named.values()))(method))
 
 
 class UnpromisedCallError(RuntimeError):
@@ -25,11 +15,12 @@ class UnpromisedCallError(RuntimeError):
 
 
 class StandIns:
+    OPERATORS = ("npu_scatter_nd_update_", "_npu_reshape_and_cache")
+
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
         self._random = Random(0)
 
-    @_one_operator
     def npu_scatter_nd_update_(self, target: Tensor, indices: Tensor, updates: Tensor, /) -> Tensor:
         """Each row of `indices` selects a slice of `target` to replace."""
         _require(1 <= target.dim() <= 8, f"the input has {target.dim()} dimensions, not 1 to 8")
@@ -48,7 +39,6 @@ class StandIns:
         self.calls["npu_scatter_nd_update_ (emulated)"] += 1
         return target
 
-    @_one_operator
     def _npu_reshape_and_cache(
         self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
     ) -> None:
