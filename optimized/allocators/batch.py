@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvconform.contract.configs import MergeRule
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.device import upload
 from kvconform.optimized.kernels import ExtendPlan, Kernels, Ring
 
 
@@ -69,14 +70,6 @@ def host_lengths(lengths: Tensor, lengths_cpu: Tensor, last_loc: Tensor, debug: 
     if debug:
         check(torch.equal(lengths.cpu(), lengths_cpu), "a host copy differs from the lengths on the device")
     return lengths_cpu.numpy().astype(np.int64, copy=False)
-
-
-def upload(values: NDArray[np.int64], device: torch.device) -> Tensor:
-    """A contiguous tensor, without a wait. On the CPU it may share the array's memory."""
-    host = torch.from_numpy(np.ascontiguousarray(values))
-    if device.type == "cuda":
-        host = host.pin_memory()  # A copy from pageable memory may wait for the stream.
-    return host.to(device, non_blocking=True)
 
 
 def check_last_slots(batch: Batch, last_loc: Tensor, page_size: int, num_slots: int) -> Tensor:

@@ -13,6 +13,7 @@ from kvconform.optimized.allocators.base import ExtendingAllocator, drain
 from kvconform.optimized.allocators.batch import Batch, Extend
 from kvconform.optimized.allocators.free_pages import FreePages
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.device import zero_at
 from kvconform.optimized.kernels import Kernels
 
 
@@ -141,7 +142,7 @@ class SwaAllocator(ExtendingAllocator):
         pages = self._full.segment_pages(slots, 0)
         self._held_pages.append(pages)
         self._held_window_pages.append(self._peers_by_page[:, 0].index_select(0, pages) // self.page_size)
-        self._peers_by_page.index_fill_(0, pages, 0)
+        zero_at(self._peers_by_page, 0, pages)
         if not self._grouping:
             self._flush()
 
@@ -228,7 +229,7 @@ class SwaAllocator(ExtendingAllocator):
     def clear_full_to_swa_mapping(self, full_indices: Tensor) -> None:
         if self._debug:
             check_range(full_indices, 0, self._num_slots, "slot")
-        self.full_to_swa_index_mapping.index_fill_(0, full_indices.long(), 0)
+        zero_at(self.full_to_swa_index_mapping, 0, full_indices)
 
     def _check_full_rows(self, batch: Batch, last_loc: Tensor) -> None:
         check(self.page_size > 1, "extend and decode are for page sizes above 1")

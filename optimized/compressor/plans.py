@@ -10,6 +10,7 @@ from kvconform.contract.compressor import C128SlotRule, DecodePlan, PrefillPlan,
 from kvconform.optimized.checks import check, check_vectors
 from kvconform.optimized.compressor import limits
 from kvconform.optimized.compressor.choice import default_kernels
+from kvconform.optimized.device import has_stock_operators, to_device, upload
 from kvconform.optimized.kernels.compressor import WINDOW, CompressorKernels, Layout
 
 
@@ -104,7 +105,7 @@ class CompressorPrefillPlan(NamedTuple):
         debug: bool = False,
     ) -> "CompressorPrefillPlan":
         layout = Layout(compress_ratio, limits.window_size(compress_ratio))
-        batch = _Batch(layout, req_pool_indices.to(device), seq_lens, extend_lens, num_q_tokens)
+        batch = _Batch(layout, to_device(req_pool_indices, torch.device(device)), seq_lens, extend_lens, num_q_tokens)
         return batch.plan(use_cuda_graph, kernels, debug)
 
     @property
@@ -126,7 +127,7 @@ def _plan_decode(
         limits.check_between(lengths, 1, limits.INT32_STOP, "seq_len")
         if debug or rows.is_cpu:
             limits.check_slots(layout, limits.on_host(rows), lengths, 1)
-    entries = (kernels or default_kernels(rows.device.type)).plan_decode(layout, rows, _beside(rows, seq_lens))
+    entries = (kernels or default_kernels(rows.device.type)).plan_decode(layout, rows, to_device(seq_lens, rows.device))
     return CompressorDecodePlan(layout.ratio, entries.view(torch.uint8))
 
 
@@ -147,16 +148,16 @@ class _Batch(NamedTuple):
         summary[3, :-1] = seq_lens
         sizes = [self.num_q_tokens] * 2 if padded else summary[1:3, -1].tolist()
         kernels = kernels or default_kernels(self.rows.device.type)
-        return self._expand(kernels, _beside(self.rows, torch.from_numpy(summary)), *sizes)
+        return self._expand(kernels, upload(summary, self.rows.device), *sizes)
 
     def plan_on_device(self, kernels: CompressorKernels | None, debug: bool) -> CompressorPrefillPlan:
         self._check_sizes(on_device=True)
         if checked := debug or (self.seq_lens.is_cpu and self.extend_lens.is_cpu):
             self._check_values(debug, on_device=True)
         kernels = kernels or default_kernels(self.rows.device.type)
-        lengths = (_beside(self.rows, self.seq_lens), _beside(self.rows, self.extend_lens))
+        lengths = (to_device(each, self.rows.device) for each in (self.seq_lens, self.extend_lens))
         summary = kernels.summarize(self.layout, *lengths)
-        if not checked:  # The device refuses, with no wait.
+        if not checked and has_stock_operators(summary):  # The device refuses, with no wait.
             torch._assert_async(summary[0, -1] <= self.num_q_tokens, "num_q_tokens is less than the new tokens")
         return self._expand(kernels, summary, self.num_q_tokens, self.num_q_tokens)
 
@@ -174,13 +175,6 @@ class _Batch(NamedTuple):
     def _expand(self, kernels: CompressorKernels, summary: Tensor, num_c: int, num_w: int) -> CompressorPrefillPlan:
         compress, write = kernels.plan_prefill(self.layout, self.rows, summary, num_c, num_w)
         return CompressorPrefillPlan(self.layout.ratio, compress.view(torch.uint8), write.view(torch.uint8))
-
-
-def _beside(rows: Tensor, values: Tensor) -> Tensor:
-    """On the device of `rows`. An upload is staged, so the caller may reuse its tensor at once."""
-    if values.is_cpu and rows.is_cuda:
-        return torch.empty_like(values, pin_memory=True).copy_(values).to(rows.device, non_blocking=True)
-    return values.to(rows.device)
 
 
 def _copy(same_ratio: bool, *pairs: tuple[Tensor, Tensor]) -> None:

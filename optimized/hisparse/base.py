@@ -1,7 +1,7 @@
 """A logical allocator, a paged device pool, and the mapping from compressed indices (*keys*) to device slots."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,10 +13,11 @@ from kvconform.contract.allocators import Segment
 from kvconform.contract.configs import ExtendingConfig
 from kvconform.contract.pools import KvPool
 from kvconform.optimized.allocators.base import ExtendingAllocator, drain
-from kvconform.optimized.allocators.batch import Batch, upload
+from kvconform.optimized.allocators.batch import Batch
 from kvconform.optimized.allocators.plain import PagedAllocator
 from kvconform.optimized.allocators.swa import SwaAllocator
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.device import upload, zero_at
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.kernels.cpu.pages import distinct
 
@@ -42,7 +43,6 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         self.hisparse_attn_allocator = PagedAllocator(
             paged_config(config, device_size, page_size), kernels, self.device
         )
-        self.alloc_logical_only: Callable[..., Tensor | None] = logical.alloc_extend
         mapping = torch.zeros(
             self.size_full // self.compress_ratio + page_size + 1, dtype=torch.int64, device=self.device
         )
@@ -85,6 +85,18 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         logical, device_pool = self.logical_attn_allocator, self.hisparse_attn_allocator
         return f"{logical.debug_print()} hisparse_available_size={device_pool.available_size()}"
 
+    def alloc_logical_only(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+    ) -> Tensor | None:
+        lengths = prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu
+        return self.logical_attn_allocator.alloc_extend(*lengths, last_loc, extend_num_tokens)
+
     def alloc_decode(self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor) -> Tensor | None:
         return self.logical_attn_allocator.alloc_decode(seq_lens, seq_lens_cpu, last_loc)
 
@@ -125,7 +137,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         check(missing <= device_pool.available_size(), "the device buffer does not fit in the device pool")
         if (place := self._newest_place(num_mapped, need_size)) is not None:
             slots[[place, num_mapped - 1]] = slots[[num_mapped - 1, place]]
-        self._mapping.index_fill_(0, allocated_indices.long(), 0)
+        zero_at(self._mapping, 0, allocated_indices)
         buffer = upload(slots[:need_size], self.device)
         if missing:
             extra = device_pool.alloc(missing)

@@ -12,9 +12,10 @@ from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.hisparse import HiSparseDsv4Config
 from kvconform.contract.pools import KvPool
 from kvconform.optimized.allocators.base import drain
-from kvconform.optimized.allocators.batch import Batch, Extend, upload
+from kvconform.optimized.allocators.batch import Batch, Extend
 from kvconform.optimized.allocators.swa import SwaAllocator
 from kvconform.optimized.checks import check_vectors
+from kvconform.optimized.device import upload
 from kvconform.optimized.hisparse.base import TwoPoolAllocator
 from kvconform.optimized.kernels import Kernels
 
@@ -38,7 +39,6 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
         self._held_full: list[Tensor] = []
         # The device pool has no part in these.
         self.size_swa, self.swa_available_size = logical.size_swa, logical.swa_available_size
-        self.alloc_extend_swa_tail = logical.alloc_extend_swa_tail
         self.free_swa = logical.free_swa
         self.full_to_swa_index_mapping = logical.full_to_swa_index_mapping
         self.translate_loc_from_full_to_swa = logical.translate_loc_from_full_to_swa
@@ -54,6 +54,19 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
 
     def alloc(self, need_size: int) -> Tensor | None:
         raise IllegalCallError("alloc is not for this allocator; rows grow by alloc_extend")
+
+    def alloc_extend_swa_tail(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+        swa_tail_len: int,
+    ) -> Tensor | None:
+        lengths = prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu
+        return self.logical_attn_allocator.alloc_extend_swa_tail(*lengths, last_loc, extend_num_tokens, swa_tail_len)
 
     def free_compressed(self, compressed_indices: Tensor) -> None:
         check_vectors(compressed_indices)

@@ -11,9 +11,9 @@ from torch import Tensor
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import EvictParams, MatchPrefixParams
 from kvconform.contract.requests import OutOfSlotsError, Req
-from kvconform.optimized.allocators.batch import upload
 from kvconform.optimized.caches.keys import request_key
 from kvconform.optimized.checks import check
+from kvconform.optimized.device import upload
 
 MAMBA_STATE_PER_REQ_PREFIX_CACHE = 3
 MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY = 2

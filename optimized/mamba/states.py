@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kvconform.contract.mamba import HybridReqToTokenConfig, MambaState
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.device import zero_at
 from kvconform.optimized.kernels import Kernels
 
 
@@ -27,7 +28,7 @@ class MambaPool:
         self._check_targets(indices)
         slots = indices.long()
         for buffer in self._buffers:
-            buffer.index_fill_(1, slots, 0)
+            zero_at(buffer, 1, slots)
 
     def copy_from(self, src_indices: Tensor, dst_indices: Tensor) -> None:
         check_vectors(src_indices, dst_indices)

@@ -10,8 +10,8 @@ from torch import Tensor
 from kvconform.contract import IllegalCallError
 from kvconform.contract.mamba import HybridReqToTokenConfig, MambaConfig, MambaRequest, MambaRequestKv, MambaState
 from kvconform.contract.pools import TransferCounter
-from kvconform.optimized.allocators.batch import upload
 from kvconform.optimized.checks import check, check_range, check_vectors
+from kvconform.optimized.device import upload
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.mamba.allocator import MambaAllocator
 from kvconform.optimized.mamba.states import MambaPool
@@ -19,6 +19,8 @@ from kvconform.optimized.pools.req_to_token import ReqToTokenPool
 
 
 class HybridReqToTokenPool(ReqToTokenPool):
+    _allocator_class = MambaAllocator
+
     def __init__(self, config: HybridReqToTokenConfig, kernels: Kernels, device: torch.device) -> None:
         self.enable_mamba_extra_buffer = config.enable_mamba_extra_buffer
         self.enable_mamba_extra_buffer_lazy = config.enable_mamba_extra_buffer_lazy
@@ -27,7 +29,8 @@ class HybridReqToTokenPool(ReqToTokenPool):
         self._layers = {layer_id: layer for layer, layer_id in enumerate(config.mamba_layer_ids)}
         self._start_layer = config.start_layer
         self._counter: TransferCounter | None = None
-        self.mamba_allocator = MambaAllocator(MambaConfig(size=config.mamba_size, debug=config.debug), kernels, device)
+        slots = MambaConfig(size=config.mamba_size, debug=config.debug)
+        self.mamba_allocator = self._allocator_class(slots, kernels, device)
         self.mamba_pool = MambaPool(config, kernels, device)
         self.req_index_to_mamba_index_mapping = torch.empty(config.size + 1, dtype=torch.int32, device=device)
         self._tracks_by_row = torch.empty((config.size + 1, self._places), dtype=torch.int64, device=device)

@@ -12,7 +12,7 @@ from kvconform.contract.dsv4_pool import Dsv4IndexConfig
 from kvconform.contract.pools import BufferInfos, Layer
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
-from kvconform.optimized.kernels.portable.rows import cast
+from kvconform.optimized.kernels.portable.rows import carried, cast
 from kvconform.optimized.pools.mla import MlaPool
 from kvconform.optimized.pools.pages import IndexPool, check_floats, quantize
 from kvconform.optimized.pools.slots import describe
@@ -51,7 +51,7 @@ class DsaPool(MlaPool):
         check_floats(cache_k_rope, loc.numel(), 1, 64)
         values, scales = quantize(cache_k_nope[:, 0], 128, None, self._kernels, self._debug)
         rope = cast(cache_k_rope[:, 0], torch.bfloat16, None)
-        tail = torch.cat([scales.view(torch.int16), rope.view(torch.int16)], dim=1).view(self.dtype)
+        tail = torch.cat([scales.view(torch.float16), carried(rope)], dim=1).view(self.dtype)
         super().set_mla_kv_buffer(layer, loc, values[:, None], tail[:, None])
 
     def get_mla_kv_buffer(

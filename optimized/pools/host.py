@@ -49,7 +49,7 @@ class HostPool(HostSlots):
         self.dtype = self.device_pool.store_dtype
         self.layout: str = config.layout
         self._kernels, self._device, self._debug = kernels, device, config.debug
-        self._last_transfer: torch.cuda.Event | None = None
+        self._last_transfer: Any = None
 
         self.kv_buffer: Any
         if isinstance(config, HostMhaConfig):
@@ -69,7 +69,7 @@ class HostPool(HostSlots):
         sizes = {"L": self.layer_num, "G": self.page_num, "P": self.page_size, "H": heads}
         shapes = [[sizes.get(axis, dim) for axis in order] for dim in dims]
         lengths = [math.prod(shape) for shape in shapes]
-        memory = torch.zeros(sum(lengths), dtype=self.dtype, pin_memory=self._device.type == "cuda")
+        memory = torch.zeros(sum(lengths), dtype=self.dtype, pin_memory=self._device.type != "cpu")
         stored = [part.view(shape) for part, shape in zip(torch.split(memory, lengths), shapes, strict=True)]
         self.size_per_token = memory.nbytes // self.size
         self._page_length = len(memory) // self.page_num
@@ -168,8 +168,8 @@ class HostPool(HostSlots):
                 check_unique(host_indices, "host slot")
 
     def _note_transfer(self) -> None:
-        if self._device.type == "cuda":
-            self._last_transfer = torch.cuda.current_stream(self._device).record_event()
+        if self._device.type != "cpu":
+            self._last_transfer = torch.get_device_module(self._device).current_stream(self._device).record_event()
 
 
 def _cut(page: Tensor, parts: list[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from kvconform.contract.configs import DTYPE_NAMES
 from kvconform.contract.dsv4_pool import Dsv4KvConfig, PackedRows, PagesConfig
 from kvconform.optimized.checks import check, check_range, check_vectors
 from kvconform.optimized.kernels import Kernels, Rows
-from kvconform.optimized.kernels.portable.rows import cast
+from kvconform.optimized.kernels.portable.rows import cast, widen
 from kvconform.optimized.pools.slots import check_slots
 
 _FLOATS = frozenset(getattr(torch, name) for name in DTYPE_NAMES)
@@ -25,7 +25,7 @@ def check_floats(rows: Tensor, *shape: int) -> None:
 
 def quantize(rows: Tensor, group: int, floor: float | None, kernels: Kernels, debug: bool) -> tuple[Tensor, Tensor]:
     """From `[tokens, width]` to as many e4m3fn values, and `[tokens, width // group]` scales."""
-    check(not debug or rows.float().isfinite().all(), "a value to quantize is not finite")
+    check(not debug or widen(rows).isfinite().all(), "a value to quantize is not finite")
     groups = torch.unflatten(rows, 1, (-1, group))
     if len(rows) == 0:
         scales = rows.new_empty(groups.shape[:2], dtype=torch.float32 if floor is None else torch.uint8)

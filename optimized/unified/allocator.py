@@ -14,8 +14,9 @@ from kvconform.contract.allocators import Segment
 from kvconform.contract.pools import KvPool
 from kvconform.contract.unified import UnifiedSwaConfig
 from kvconform.optimized.allocators.base import ExtendingAllocator
-from kvconform.optimized.allocators.batch import Batch, check_last_slots, upload
+from kvconform.optimized.allocators.batch import Batch, check_last_slots
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.device import upload
 from kvconform.optimized.kernels import Kernels, Ring
 from kvconform.optimized.kernels.cpu.pages import distinct
 from kvconform.optimized.unified.queue import PageQueue, Pages

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvconform.optimized.allocators.batch import upload
+from kvconform.optimized.device import upload
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.unified.queue import PageQueue, Pages
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kvconform.optimized.device import zero_at
 from kvconform.optimized.kernels import ExtendPlan, Ring
 
 
@@ -64,7 +65,7 @@ def map_keys(mapping: Tensor, slots: Tensor, places: Tensor, peers: Tensor, rati
 
 def unmap(mapping: Tensor, keys: Tensor) -> Tensor:
     peers = mapping[keys]
-    mapping.index_fill_(0, keys.long(), 0)
+    zero_at(mapping, 0, keys)
     return peers[peers > 0]
 
 

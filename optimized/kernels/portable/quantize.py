@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from kvconform.optimized.kernels.portable.rows import cast
+from kvconform.optimized.kernels.portable.rows import carried, cast, widen
 
 
 def quantize(groups: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
-    wide = groups.float()
+    wide = widen(groups)
     peaks = wide.abs().amax(dim=-1, keepdim=True)
     if floor is None:
         # A divisor on the device: given a host number, CUDA multiplies by the reciprocal.
@@ -17,4 +17,5 @@ def quantize(groups: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
         # 448 is 1.75 * 2**8. Adding this carries into the exponent just when the mantissa is above 1.75.
         codes = ((peaks.clamp(min=floor).view(torch.int32) + 0x1FFFFF) >> 23) - 8
         scales, scaled = codes.to(torch.uint8), wide * ((254 - codes) << 23).view(torch.float32)
-    return cast(scaled, torch.float8_e4m3fn, None).contiguous(), scales[..., 0].contiguous()
+    values = carried(cast(scaled, torch.float8_e4m3fn, None)).contiguous()
+    return values.view(torch.float8_e4m3fn), scales[..., 0].contiguous()

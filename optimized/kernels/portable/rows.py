@@ -1,10 +1,17 @@
-"""KV rows into a buffer and out of it. They travel as integers: not every device can index fp8."""
+"""KV rows into a buffer and out of it, and the cast on the way."""
 
 import torch
 from torch import Tensor
 
 from kvconform.contract.pools import Scale
+from kvconform.optimized.device import has_stock_operators
+from kvconform.optimized.kernels.portable import fp8
 
+CARRIERS = {1: torch.int8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
+"""For each element size, a dtype that every device copies and indexes quickly and bit for bit.
+
+Not every device can index fp8, and CANN sends int16 indexing to an Ascend chip's slow AI CPU.
+"""
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _NAN = {torch.float32: 0x7FC0_0000, torch.bfloat16: 0x7FC0, torch.float16: 0x7E00}
 _FP8_NAN = 0x7F
@@ -12,43 +19,52 @@ _FP8_NAN = 0x7F
 
 def store(buffer: Tensor, slots: Tensor, rows: Tensor, scale: Scale) -> None:
     """Leaving padding rows out would need their count on the host. So slot 0 is written, then put back."""
-    target = _bits(buffer)
+    target = carried(buffer)
     padding = target[:, 0].clone()
-    target[:, slots.long()] = _bits(cast(rows, buffer.dtype, scale))
+    target[:, slots.long()] = carried(cast(rows, buffer.dtype, scale))
     target[:, 0] = padding
 
 
 def gather(buffer: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
-    return cast(_bits(buffer)[:, slots.long()].view(buffer.dtype), dtype, None)
+    return cast(carried(buffer)[:, slots.long()].view(buffer.dtype), dtype, None)
 
 
 def move(buffer: Tensor, targets: Tensor, sources: Tensor) -> None:
     store(buffer, targets, gather(buffer, sources, buffer.dtype), None)
 
 
-def _bits(values: Tensor) -> Tensor:
-    return values.view(_INTEGER_OF_SIZE[values.dtype.itemsize])
+def carried(values: Tensor) -> Tensor:
+    """Gives the same memory in the dtype that `CARRIERS` has for its element size."""
+    return values.view(CARRIERS[values.itemsize])
 
 
 def cast(rows: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
     if rows.dtype == dtype:
         return rows
-    wide = rows.float()
+    wide = widen(rows)
     if scale is not None:
-        wide = _narrow(wide / _divisor(scale, rows.device), rows.dtype).float()
-    bits = _bits(_narrow(wide, dtype))
+        wide = widen(_narrow(wide / _divisor(scale, rows.device), rows.dtype))
     # Which NaN PyTorch makes depends on the device, and even on the element's place in a vector register.
-    sign = (_bits(rows) < 0).to(bits.dtype) << (8 * dtype.itemsize - 1)
-    return torch.where(wide.isnan(), sign | _NAN.get(dtype, _FP8_NAN), bits).view(dtype)
+    integer = _INTEGER_OF_SIZE[dtype.itemsize]
+    nan = (rows.view(_INTEGER_OF_SIZE[rows.itemsize]) < 0).to(integer) * torch.iinfo(integer).min
+    nan += _NAN.get(dtype, _FP8_NAN)
+    return torch.where(wide.isnan(), carried(nan), carried(_narrow(wide, dtype))).view(dtype)
+
+
+def widen(rows: Tensor) -> Tensor:
+    """Gives rows of any float dtype as float32."""
+    return fp8.widen(rows) if rows.itemsize == 1 and not has_stock_operators(rows) else rows.float()
 
 
 def _narrow(wide: Tensor, dtype: torch.dtype) -> Tensor:
-    """Before 2.13, PyTorch turns an e4m3fn overflow into NaN."""
+    if dtype.itemsize == 1 and not has_stock_operators(wide):
+        return fp8.narrow(wide, dtype)
+    # Before 2.13, PyTorch turns an e4m3fn overflow into NaN.
     return (wide.clamp(-448, 448) if dtype == torch.float8_e4m3fn else wide).to(dtype)
 
 
 def _divisor(scale: float | Tensor, device: torch.device) -> Tensor:
     """A tensor on the device: given a host number, CUDA multiplies by the reciprocal, which rounds otherwise."""
-    if isinstance(scale, Tensor):
-        return scale.reshape(()).to(device, torch.float32, non_blocking=True)
-    return torch.full((), scale, dtype=torch.float32, device=device)
+    if isinstance(scale, Tensor) and not scale.is_cpu:
+        return scale.reshape(()).to(device, torch.float32)
+    return torch.full((), float(scale), dtype=torch.float32, device=device)

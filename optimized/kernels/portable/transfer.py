@@ -2,10 +2,11 @@
 
 import math
 
-import torch
 from torch import Tensor
 
+from kvconform.optimized.device import to_device
 from kvconform.optimized.kernels import Rows
+from kvconform.optimized.kernels.portable.rows import CARRIERS
 
 
 def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
@@ -22,14 +23,14 @@ def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
 
 
 def _places(pages: Tensor, slots: Tensor) -> tuple[slice, Tensor, Tensor]:
-    slots, page_size = slots.to(pages.device, torch.int64), pages.shape[2]
+    slots, page_size = to_device(slots, pages.device).long(), pages.shape[2]
     return slice(None), slots >> (page_size.bit_length() - 1), slots & (page_size - 1)
 
 
 def _as_words(*sides: Tensor) -> list[Tensor]:
-    """Indexing works element by element, so both sides become the widest integers that their layouts allow."""
+    """Indexing works element by element, so both sides become the widest elements that their layouts allow."""
     width = sides[0].itemsize
     if all(side.stride(-1) == 1 for side in sides):
         counts = [count for side in sides for count in (side.shape[-1], side.storage_offset(), *side.stride()[:-1])]
         width *= math.gcd(8 // width, *counts)
-    return [side.view(getattr(torch, f"int{8 * width}")) for side in sides]
+    return [side.view(CARRIERS[width]) for side in sides]

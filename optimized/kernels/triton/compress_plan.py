@@ -65,7 +65,7 @@ def plan_summary_kernel(
 
 def plan_prefill(layout: Layout, rows: Tensor, summary: Tensor, num_c: int, num_w: int) -> tuple[Tensor, Tensor]:
     compress, write = (rows.new_empty(shape, dtype=torch.int32) for shape in ((num_c, 4), (num_w, 2)))
-    block = BLOCK if rows.is_cuda else INTERPRETED_PREFILL_BLOCK
+    block = INTERPRETED_PREFILL_BLOCK if rows.is_cpu else BLOCK
     plan_prefill_kernel.launch(
         (blocks(max(num_c, num_w), block),),
         *(summary, compress, num_c, write, num_w, *_batch(layout, rows)),

@@ -61,7 +61,7 @@ def _launch(
     function: Function, pool: Tensor, tokens: Tensor, entries: Entries, dim: int, depth: int, *args: Any, **more: int
 ) -> None:
     """Covers `dim` columns of each entry. A lane holds `depth` elements."""
-    lanes = (TILE if pool.is_cuda else INTERPRETED_TILE) // depth
+    lanes = (INTERPRETED_TILE if pool.is_cpu else TILE) // depth
     columns = min(lanes, 1 << (dim - 1).bit_length())
     (pool_exp, pool_man), (in_exp, in_man) = EXPONENT_AND_MANTISSA[pool.dtype], EXPONENT_AND_MANTISSA[tokens.dtype]
     function.launch(

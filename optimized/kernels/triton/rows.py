@@ -22,10 +22,10 @@ MAX_COLUMNS = 1024
 
 def store(buffer: Tensor, slots: Tensor, rows: Tensor, scale: Scale) -> None:
     scale_bits = scale_tensor = None
-    if isinstance(scale, Tensor):
-        scale_tensor = scale.to(buffer.device, torch.float32, non_blocking=True)
+    if isinstance(scale, Tensor) and not scale.is_cpu:
+        scale_tensor = scale.to(buffer.device, torch.float32)
     elif scale is not None:
-        scale_bits = int(np.float32(scale).view(np.int32))  # The interpreter would keep a float in 64 bits.
+        scale_bits = int(np.float32(float(scale)).view(np.int32))  # The interpreter would keep a float in 64 bits.
     _launch(store_kernel, buffer, rows, slots, scale_bits, scale_tensor)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from kvconform.optimized.device import to_device
 from kvconform.optimized.kernels import Rows
 from kvconform.optimized.kernels.triton.indexing import block_range, load_index
 from kvconform.optimized.kernels.triton.jit import Function, blocks, kernel
@@ -17,7 +18,7 @@ from kvconform.optimized.kernels.triton.rows import MAX_COLUMNS, TILE
 
 def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
     layers, _, _, heads, dim = target.pages.shape
-    on_device = target.pages if target.pages.is_cuda else source.pages
+    on_device = source.pages if target.pages.is_cpu else target.pages
     count = next(len(side.slots) for side in (target, source) if side.slots is not None)
     columns = min(MAX_COLUMNS, 1 << (heads * dim - 1).bit_length())
     copy_kernel.launch(
@@ -40,7 +41,7 @@ def _integers(pages: torch.Tensor) -> torch.Tensor:
 def _arguments(side: Rows, device: torch.device) -> tuple[Any, ...]:
     """A lone layer's stride is never used, but it may grow with the token count and would cause recompiles."""
     layer_stride, *strides = side.pages.stride()
-    slots = None if side.slots is None else side.slots.to(device, non_blocking=True)
+    slots = None if side.slots is None else to_device(side.slots, device)
     slots_stride = 0 if slots is None else slots.stride(0)
     return _integers(side.pages), layer_stride if len(side.pages) > 1 else 0, *strides, slots, slots_stride
 
