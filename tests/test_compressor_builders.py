@@ -21,8 +21,8 @@ def test_the_defaults_are_those_of_a_server():
     four, many = (make_paged_context(2, ratio, device="cpu") for ratio in (4, 128))
     assert (four.head_dim, four.swa_page_size, four.ring_size, many.ring_size) == (512, 256, 8, 128)
     assert four.req_to_token.shape == (16, 8192)
-    assert (four.state_loc(1, 259), four.num_pages) == (75, 32)
-    assert (many.state_loc(1, 259), many.num_pages) == (131, 2)
+    assert (four.state_loc(1, 259), four.num_pages) == (75, 97)
+    assert (many.state_loc(1, 259), many.num_pages) == (131, 19)
     assert make_paged_context(2, 128, device="cpu", c128_slot_rule="tables").state_loc(1, 259) == 9 * 128 + 3
     assert [make_legacy_context(3, ratio).pages_per_req for ratio in (4, 128)] == [2, 1]
     pool = make_state_pool(3, 4, 5, "cpu")
@@ -43,6 +43,17 @@ def test_state_loc_is_where_the_plans_write(backend, kind, ratio):
     assert DECODE.read(context.make_decode_plan(torch.tensor(seq_lens)).plan_d)["write_loc"].tolist() == due
     plan = context.make_prefill_plan(*to_seq_extend((seq_len, 1) for seq_len in seq_lens))
     assert WRITE.read(plan.plan_w)["write_loc"].tolist() == due
+
+
+@pytest.mark.parametrize("kind", ["legacy", "identity"])
+def test_a_decode_plan_takes_its_lengths_once_under_either_name(kind):
+    context, lengths = CONTEXTS[kind](2, 4, device="cpu"), torch.tensor([3, 258])
+    due = [context.state_loc(0, 2), context.state_loc(1, 257)]
+    for name in ("seq_lens", "seq_lens_gpu"):
+        assert DECODE.read(context.make_decode_plan(**{name: lengths}).plan_d)["write_loc"].tolist() == due
+    for named in ({}, {"seq_lens": lengths, "seq_lens_gpu": lengths}):
+        with pytest.raises(TypeError, match="takes the lengths once"):
+            context.make_decode_plan(**named)
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "allocator"])
