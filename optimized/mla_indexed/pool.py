@@ -5,21 +5,30 @@ from torch import Tensor
 
 from kvconform.contract import MlaConfig
 from kvconform.contract.mla_indexed import MlaIndexedConfig
-from kvconform.contract.pools import Layer
+from kvconform.contract.pools import BufferInfos, Layer
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.base import KvPool
+from kvconform.optimized.pools.slots import describe
 
 
 class SplitMlaPool(KvPool):
-    """The key is the latent block and the value is the rope block. `more_widths` adds blocks after them."""
+    """The key is the latent block and the value is the rope block. `index_head_dim` adds an index-K block.
+
+    `k_buffer`, `v_buffer` and `index_k_buffer` are the blocks as `[layers, pages, page_size, 1, width]`, in
+    `store_dtype`. The last is None if there is no such block.
+    """
 
     def __init__(
-        self, config: MlaConfig, kernels: Kernels, device: torch.device, more_widths: tuple[int, ...] = ()
+        self, config: MlaConfig, kernels: Kernels, device: torch.device, index_head_dim: int | None = None
     ) -> None:
-        self._widths = [config.kv_lora_rank, config.qk_rope_head_dim]
-        super().__init__(config, [(1, width) for width in (*self._widths, *more_widths)], kernels, device)
+        self.kv_lora_rank, self.qk_rope_head_dim = self._widths = [config.kv_lora_rank, config.qk_rope_head_dim]
+        self.index_head_dim = index_head_dim
+        super().__init__(config, [(1, width) for width in (*self._widths, index_head_dim) if width], kernels, device)
         self._nope, self._rope = self._blocks[:2]
+        paged = [torch.unflatten(block.view(self.store_dtype), 1, (-1, self.page_size)) for block in self._blocks]
+        self.k_buffer, self.v_buffer = paged[:2]
+        self.index_k_buffer = paged[2] if index_head_dim else None
 
     def set_kv_buffer(
         self, layer: Layer, loc: Tensor, cache_k: Tensor, cache_v: Tensor | None, layer_id_override: int | None = None
@@ -50,6 +59,9 @@ class SplitMlaPool(KvPool):
     def get_kv_size_bytes(self) -> int:
         return sum(block.nbytes for block in self._blocks)
 
+    def get_state_buf_infos(self) -> BufferInfos:
+        return describe([] if self.index_k_buffer is None else list(self.index_k_buffer))
+
     def _pages(self, block: Tensor, layer_id: int) -> Tensor:
         return block[self._await_layer(layer_id).start].view(-1, self.page_size, *block.shape[2:])
 
@@ -59,7 +71,7 @@ class SplitMlaPool(KvPool):
 
 class MlaIndexedPool(SplitMlaPool):
     def __init__(self, config: MlaIndexedConfig, kernels: Kernels, device: torch.device) -> None:
-        super().__init__(config, kernels, device, (config.index_head_dim,))
+        super().__init__(config, kernels, device, config.index_head_dim)
         self._index_k = self._blocks[2]
 
     def set_index_k_buffer(self, layer_id: int, loc: Tensor, index_k: Tensor) -> None:
@@ -68,7 +80,3 @@ class MlaIndexedPool(SplitMlaPool):
 
     def get_index_k_buffer(self, layer_id: int) -> Tensor:
         return self._pages(self._index_k, layer_id)
-
-    def get_state_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
-        addresses, lens, item_lens = (column[-self.layer_num :] for column in self.get_contiguous_buf_infos())
-        return addresses, lens, item_lens

@@ -1,56 +1,62 @@
 """The allocators as Ascend has them: the same pages in the same order, with int32 results."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from kvconform.contract import PagedConfig, SwaConfig
 from kvconform.contract.configs import AllocatorConfig
-from kvconform.contract.pools import KvPool
-from kvconform.optimized.allocators.batch import Batch
-from kvconform.optimized.allocators.plain import PagedAllocator
-from kvconform.optimized.allocators.swa import SwaAllocator
-from kvconform.optimized.kernels import Kernels
+from kvconform.contract.hisparse import HiSparseConfig
+from kvconform.contract.mamba import MambaRequest
+from kvconform.contract.unified import UnifiedSwaConfig
+from kvconform.optimized.mamba.allocator import MambaAllocator
+from kvconform.optimized.mamba.table import HybridReqToTokenPool
+
+Allocator = TypeVar("Allocator")
+
+_ALLOCATIONS = ("alloc", "alloc_extend", "alloc_decode", "alloc_extend_swa_tail", "alloc_logical_only")
 
 
-class AscendPagedAllocator(PagedAllocator):
-    def __init__(
-        self, config: PagedConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
-    ) -> None:
-        _check_width(config)
-        super().__init__(config, kernels, device, kvcache)
+def with_int32_slots(cls: type[Allocator]) -> type[Allocator]:
+    """Makes a subclass whose allocations give int32, and which refuses a pool whose slots would not fit.
 
-    def alloc(self, need_size: int) -> Tensor | None:
-        return _narrow(super().alloc(need_size))
+    Free lists, mappings and page tables stay int64.
+    """
 
-    def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
-        return _narrow(super().grow(batch, last_loc))
+    def __init__(self: Any, config: AllocatorConfig, *args: Any, **kwargs: Any) -> None:
+        if _num_slots(config) > 1 << 31:
+            raise ValueError(f"a pool of size {config.size} has slots that do not fit int32")
+        cast(Any, cls).__init__(self, config, *args, **kwargs)
 
-
-class AscendSwaAllocator(SwaAllocator):
-    """The mapping stays int64."""
-
-    def __init__(
-        self, config: SwaConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
-    ) -> None:
-        _check_width(config)
-        super().__init__(config, kernels, device, kvcache)
-
-    def alloc(self, need_size: int) -> Tensor | None:
-        return _narrow(super().alloc(need_size))
-
-    def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None:
-        return _narrow(super().grow(batch, last_loc))
-
-    def alloc_extend_swa_tail(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        return _narrow(super().alloc_extend_swa_tail(*args, **kwargs))
+    methods = {name: _narrowed(getattr(cls, name)) for name in _ALLOCATIONS if hasattr(cls, name)}
+    return type(f"Ascend{cls.__name__}", (cls,), {"__init__": __init__, "__module__": __name__, **methods})
 
 
-def _check_width(config: AllocatorConfig) -> None:
-    if (config.size // config.page_size + 1) * config.page_size > 1 << 31:
-        raise ValueError(f"a pool of size {config.size} has slots that do not fit int32")
+def _narrowed(allocate: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    @wraps(allocate)
+    def narrowed(*args: Any, **kwargs: Any) -> Tensor | None:
+        slots = allocate(*args, **kwargs)
+        return None if slots is None else slots.to(torch.int32)
+
+    return narrowed
 
 
-def _narrow(slots: Tensor | None) -> Tensor | None:
-    return None if slots is None else slots.int()
+def _num_slots(config: AllocatorConfig) -> int:
+    """Gives a bound on the slots that callers see, with the padding page."""
+    size = config.size
+    if isinstance(config, HiSparseConfig):
+        size *= config.host_to_device_ratio
+    elif isinstance(config, UnifiedSwaConfig):  # The full side may grow over the whole buffer.
+        size += config.size_swa * config.swa_layers // config.full_layers
+    return (size // config.page_size + 1) * config.page_size
+
+
+class AscendHybridReqToTokenPool(HybridReqToTokenPool):
+    """The request table of a Mamba model, whose own allocator gives int32 state slots."""
+
+    _allocator_class = with_int32_slots(MambaAllocator)
+
+    def donate_mamba_ping_pong_slot(self, req: MambaRequest, new_slot: Tensor) -> Tensor:
+        return super().donate_mamba_ping_pong_slot(req, new_slot).int()

@@ -1,53 +1,45 @@
-"""The Ascend classes as backends: on an NPU with torch_npu's operators, on a CPU with stand-ins for them."""
+"""The Ascend backends: the optimized classes over Ascend's write operators, with its layouts and int32 slots."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from kvconform.contract import Backend
-from kvconform.optimized.caches.radix import RadixCache
+from kvconform.optimized import allocators, hisparse, mamba, unified
+from kvconform.optimized.backend import assemble
 from kvconform.optimized.kernels import npu
-from kvconform.optimized.lifecycle import Lifecycle
-from kvconform.optimized.mla_indexed.pool import MlaIndexedPool
-from kvconform.optimized.npu.allocators import AscendPagedAllocator, AscendSwaAllocator
+from kvconform.optimized.npu.allocators import AscendHybridReqToTokenPool, with_int32_slots
 from kvconform.optimized.npu.pools import AscendMhaPool, AscendMlaPool
-from kvconform.optimized.pools.host import HostPool
-from kvconform.optimized.pools.req_to_token import ReqToTokenPool
-from kvconform.optimized.pools.swa import SwaPool
-from kvconform.optimized.promises import NEVER_WAITS
 
-_ON_KERNELS: dict[str, Callable[..., Any]] = {
-    "allocator.paged": AscendPagedAllocator,
-    "allocator.swa": AscendSwaAllocator,
-    "pool.req_to_token": ReqToTokenPool,
+_CLASSES: dict[str, Callable[..., Any]] = {
+    **{
+        name: with_int32_slots(cls)
+        for family in (allocators, hisparse, mamba, unified)
+        for name, cls in family.CLASSES.items()
+        if name.startswith("allocator.")
+    },
+    "pool.hybrid_req_to_token": AscendHybridReqToTokenPool,
     "pool.mla": AscendMlaPool,
-    "pool.mla_indexed": MlaIndexedPool,
-    "pool.swa": SwaPool,
-    "pool.host_mha": HostPool,
-    "pool.host_mla": HostPool,
-    "cache.radix": RadixCache,
-    "lifecycle": Lifecycle,
 }
-"""A compound component gets its parts from the backend, and so has Ascend's slots and layouts."""
+"""With the MHA pool, these are the classes that differ on Ascend. A compound component gets its parts from the
+backend, so caches, tiers and the lifecycle have Ascend's slots and layouts too."""
 
 
 def npu_backend(device: torch.device, operators: npu.Operators, fia: bool = False) -> Backend:
     """The FIA form changes the MHA pool alone, so that backend has no other component."""
-    factories = {"pool.mha": partial(AscendMhaPool, operators=operators, device=device, fia=fia)}
-    if not fia:
-        kernels = npu.kernels(operators)
-        factories |= {name: partial(cls, kernels=kernels, device=device) for name, cls in _ON_KERNELS.items()}
-    return Backend(
-        name="npu-fia" if fia else "npu",
-        factories=factories,
-        device=device,
-        mode="hardware",
+    kernels = npu.kernels(operators)
+    shared = assemble("npu-fia" if fia else "npu", kernels, device, "hardware")
+    own = {name: partial(cls, kernels=kernels, device=device) for name, cls in _CLASSES.items()}
+    own["pool.mha"] = partial(AscendMhaPool, operators=operators, device=device, fia=fia)
+    backend = replace(
+        shared,
+        factories={**shared.factories, **own},
         index_dtype=torch.int32,
-        strided_indices=True,
-        checks_calls=True,
+        keeps_padding_slot=False,
+        watched_kernels=False,
         profile="sglang-0.5.19-ascend",
-        follows_options=True,
-        never_waits=NEVER_WAITS,
     )
+    return backend.only("pool.mha") if fia else backend

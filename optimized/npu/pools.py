@@ -1,5 +1,7 @@
 """The KV pools in Ascend's layouts."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -17,17 +19,25 @@ class AscendMhaPool(KvPool, PrefixWrites):
 
     The plain form gives a layer as `[pages, page_size, heads, dim]`. The FIA form, for Ascend's fused attention,
     gives the same bytes as `[slots, 1, heads, dim]`. Each form is written by its own operator.
+
+    `k_buffer` and `v_buffer` hold those layers in `store_dtype`: as one tensor, or in the FIA form as a list.
+    `kv_buffer` is the one block in both forms, or None if there are two.
     """
 
     def __init__(self, config: MhaConfig, operators: npu.Operators, device: torch.device, fia: bool) -> None:
         super().__init__(config, [], npu.kernels(operators), device)
-        self._operators, self._fia = operators, fia
-        k_dim, v_dim = config.head_dim, config.v_head_dim or config.head_dim
-        shape = (self.layer_num, self.size // self.page_size + 1, self.page_size, config.head_num)
-        for count, dim in [(2, k_dim)] if k_dim == v_dim else [(1, k_dim), (1, v_dim)]:
-            block = torch.zeros(count, *shape, dim, dtype=self.store_dtype, device=device)
-            self._blocks += block.view(self.dtype).flatten(2, 3).unbind()
-        self._k, self._v = self._blocks
+        self._operators, self.use_fia = operators, fia
+        self.head_num, self.head_dim = config.head_num, config.head_dim
+        self.v_head_dim = config.v_head_dim or config.head_dim
+        shape = (self.layer_num, self.size // self.page_size + 1, self.page_size, self.head_num)
+        zeros = partial(torch.zeros, dtype=self.store_dtype, device=device)
+        self.kv_buffer = zeros((2, *shape, self.head_dim)) if self.head_dim == self.v_head_dim else None
+        if self.kv_buffer is None:
+            stored = [zeros((*shape, dim)) for dim in (self.head_dim, self.v_head_dim)]
+        else:
+            stored = list(self.kv_buffer)
+        self._k, self._v = self._blocks = [block.flatten(1, 2).view(self.dtype) for block in stored]
+        self.k_buffer, self.v_buffer = (list(block.flatten(1, 2).unsqueeze(2)) if fia else block for block in stored)
 
     def set_kv_buffer(
         self,
@@ -42,7 +52,7 @@ class AscendMhaPool(KvPool, PrefixWrites):
         at = self._layer(layer.layer_id if layer_id_override is None else layer_id_override)
         check(cache_k.dtype == cache_v.dtype, "K and V have different dtypes")
         parts = (self._k[at], cache_k[None], k_scale), (self._v[at], cache_v[None], v_scale)
-        if self._fia:
+        if self.use_fia:
             self._store(loc, *parts)
             return
         self._check_store(loc, *parts)
@@ -50,17 +60,16 @@ class AscendMhaPool(KvPool, PrefixWrites):
             npu.store_pair(self._operators, self.page_size, loc, *parts)
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
-        return self._view(self._k, layer_id)
+        return self._view(self.k_buffer, layer_id)
 
     def get_value_buffer(self, layer_id: int) -> Tensor:
-        return self._view(self._v, layer_id)
+        return self._view(self.v_buffer, layer_id)
 
     def get_kv_size_bytes(self) -> tuple[int, int]:
         return self._k.nbytes, self._v.nbytes
 
-    def _view(self, block: Tensor, layer_id: int) -> Tensor:
-        layer = block[self._await_layer(layer_id).start]
-        return layer.view(-1, 1 if self._fia else self.page_size, *layer.shape[1:])
+    def _view(self, layers: Tensor | list[Tensor], layer_id: int) -> Tensor:
+        return layers[self._await_layer(layer_id).start].view(self.dtype)
 
 
 class AscendMlaPool(SplitMlaPool):
