@@ -97,7 +97,10 @@ def _casts_to_float64(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 def _shift_grows(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     values, amounts = args
-    return isinstance(amounts, Tensor) and torch.broadcast_shapes(values.shape, amounts.shape) != values.shape
+    if not isinstance(amounts, Tensor):
+        return False
+    sizes = zip(reversed(values.shape), reversed(amounts.shape), strict=False)
+    return amounts.dim() > values.dim() or any(left == 1 != right for left, right in sizes)
 
 
 def _isin_sorts(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
