@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 import torch
 
+from kvconform import backends
 from kvconform.backends import load_backend
 from kvconform.conformance.ascend import operations as op
 from kvconform.conformance.ascend.components import INDEXED
@@ -16,17 +18,29 @@ from kvconform.conformance.ascend.stories import MLA_SHAPE
 from kvconform.conformance.catalog import all_cases
 from kvconform.conformance.kv_pools import operations as pool_op
 from kvconform.conformance.kv_pools.stories import rows
-from kvconform.contract import BackendUnavailableError, MhaConfig, MlaConfig, PagedConfig
+from kvconform.contract import (
+    BackendUnavailableError,
+    DsaConfig,
+    Dsv4KvConfig,
+    HiSparseConfig,
+    HostMhaConfig,
+    MhaConfig,
+    MlaConfig,
+    PagedConfig,
+    TokenConfig,
+    UnifiedSwaConfig,
+)
 from kvconform.contract.configs import DTYPE_NAMES
 from kvconform.contract.mla_indexed import MlaIndexedConfig
+from kvconform.devices import counting
+from kvconform.devices.ascend_operators import StandIns
 from kvconform.engine.errors import BrokenRuleError
 from kvconform.engine.runner import run
 from kvconform.engine.shrink import shrink
 from kvconform.fixtures import TRACES
 from kvconform.optimized.kernels import npu
-from kvconform.optimized.kernels.npu.stand_ins import StandIns
 from kvconform.optimized.mla_indexed.pool import MlaIndexedPool
-from kvconform.optimized.npu import backend as ascend
+from kvconform.optimized.npu.backend import npu_backend
 from kvconform.optimized.npu.pools import AscendMhaPool, AscendMlaPool
 from kvconform.reference.backend import REFERENCE
 
@@ -86,12 +100,17 @@ def test_a_torch_npu_that_fails_or_finds_no_device_is_no_npu(monkeypatch, tmp_pa
 def test_on_an_npu_the_operators_are_those_of_torch_npu(monkeypatch):
     """The module and the device are mocks: this checks the wiring, and nothing of Ascend."""
     module = install_torch_npu(monkeypatch, available=True)
-    backend = ascend.npu_backend(SimpleNamespace(type="npu"))
+    backend = backends._BUILT_IN["npu"](SimpleNamespace(type="npu"))
     assert backend.mode == "hardware"
     assert backend.factories["pool.mha"].keywords["operators"] is module
     assert backend.factories["pool.mla"].keywords["kernels"].store.args == (module,)
     with pytest.raises(BackendUnavailableError, match="not on cuda"):
-        ascend.npu_backend(torch.device("cuda"))
+        load_backend("npu", "sim-cuda")
+
+
+def test_npu_has_every_component_and_npu_fia_its_one():
+    assert load_backend("npu", "cpu").factories.keys() == load_backend("torch", "cpu").factories.keys()
+    assert list(load_backend("npu-fia", "cpu").factories) == ["pool.mha"]
 
 
 @pytest.mark.parametrize(("name", "shape"), [("npu", (3, 4, 2, 5)), ("npu-fia", (12, 1, 2, 5))])
@@ -106,6 +125,81 @@ def test_k_and_v_of_one_size_lie_in_one_block(name, shape):
 def test_k_and_v_of_two_sizes_have_a_block_each():
     pool = load_backend("npu", "cpu").create(MhaConfig(**MHA, v_head_dim=1))
     assert [view.untyped_storage().nbytes() for view in pool.get_kv_buffer(2)] == [3 * 240, 3 * 48]
+    assert (pool.kv_buffer, pool.v_head_dim, pool.v_buffer.shape) == (None, 1, (3, 3, 4, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "kind"), [("npu", (3, 4, 2, 5), torch.Tensor), ("npu-fia", (12, 1, 2, 5), list)]
+)
+def test_the_mha_pool_has_sglangs_attributes_over_its_own_memory(name, shape, kind):
+    pool = load_backend(name, "cpu").create(MhaConfig(**MHA | {"dtype": "float8_e4m3fn"}))
+    assert (pool.use_fia, pool.head_num, pool.head_dim, pool.v_head_dim) == (name == "npu-fia", 2, 5, 5)
+    assert (pool.kv_buffer.shape, pool.kv_buffer.dtype) == ((2, 3, 3, 4, 2, 5), torch.uint8)
+    pool.set_kv_buffer(SimpleNamespace(layer_id=2), torch.tensor([6]), torch.ones(1, 2, 5), -torch.ones(1, 2, 5))
+    for layers, block, byte in zip((pool.k_buffer, pool.v_buffer), pool.kv_buffer, (0x38, 0xB8), strict=True):
+        assert (type(layers), len(layers), layers[2].shape, layers[2].dtype) == (kind, 3, shape, torch.uint8)
+        assert layers[2].view(12, 10)[6].tolist() == block[2, 1, 2].flatten().tolist() == [byte] * 10
+
+
+def test_the_mla_pools_have_sglangs_attributes_over_their_own_memory():
+    backend, fields = load_backend("npu", "cpu"), MLA_SHAPE | {"dtype": "float8_e4m3fn"}
+    plain, indexed = backend.create(MlaConfig(**fields)), backend.create(MlaIndexedConfig(**fields, index_head_dim=5))
+    assert (plain.index_head_dim, plain.index_k_buffer, plain.get_state_buf_infos()) == (None, None, ([], [], []))
+    assert (indexed.kv_lora_rank, indexed.qk_rope_head_dim, indexed.index_head_dim) == (2, 1, 5)
+    indexed.set_index_k_buffer(4, torch.tensor([6]), torch.full((1, 5), 2.0))
+    assert (indexed.index_k_buffer.shape, indexed.index_k_buffer[1, 1, 2].tolist()) == ((2, 3, 4, 1, 5), [[0x40] * 5])
+    for pool in (plain, indexed):
+        pool.set_kv_buffer(SimpleNamespace(layer_id=4), torch.tensor([6]), torch.tensor([[[1.0, 2.0, -1.0]]]), None)
+        assert (pool.k_buffer.shape, pool.k_buffer[1, 1, 2].tolist()) == ((2, 3, 4, 1, 2), [[0x38, 0x40]])
+        assert (pool.v_buffer.shape, pool.v_buffer[1, 1, 2].tolist()) == ((2, 3, 4, 1, 1), [[0xB8]])
+
+
+def test_packed_rows_go_through_the_scatter_operator_to_a_contiguous_target():
+    class Recording(StandIns):
+        def npu_scatter_nd_update_(self, target, indices, updates):
+            targets.append((target.is_contiguous(), target.shape[-1]))
+            return super().npu_scatter_nd_update_(target, indices, updates)
+
+    targets, slots = [], torch.tensor([0, 65, 0, 64])
+    backend = npu_backend(CPU, Recording())
+    keys = backend.create(Dsv4KvConfig(size=128, page_size=64, layer_num=2))
+    keys.set_key_buffer_fused(1, slots, torch.ones(4, 512))
+    assert targets == [(True, 64), (True, 32), (True, 1)]
+    targets.clear()
+    dsa = backend.create(DsaConfig(size=128, dtype="bfloat16", layer_num=2, kv_lora_rank=512, qk_rope_head_dim=64))
+    dsa.set_mla_kv_buffer(SimpleNamespace(layer_id=1), slots, torch.ones(4, 1, 512), torch.ones(4, 1, 64))
+    assert targets == [(True, 64), (True, 64)]
+    assert dsa.get_key_buffer(1)[1:].sum(dim=(1, 2)).nonzero().flatten().tolist() == [63, 64]
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"), [("write-through", "page_first_direct"), ("write-back", "page_first_kv_split")]
+)
+def test_the_tiers_run_on_a_simulated_npu_with_ascends_host_layouts(case, layout):
+    scenario, backend = CASES[f"cache.tiered/traffic/{case}"].scenario(0), load_backend("npu", "sim-npu")
+    config = msgspec.structs.replace(scenario.config, layout=layout)
+    assert backend.create(config).host_pool.k_buffer.is_pinned()
+    assert run(replace(scenario, config=config), REFERENCE, backend).failure is None
+
+
+def test_a_page_of_the_host_pool_waits_for_the_last_transfer_on_an_npu():
+    backend = load_backend("npu", "sim-npu")
+    pool = backend.create(HostMhaConfig(**MHA, layout="page_first_direct"))
+    pool.backup_from_device_all_layer(pool.device_pool, pool.alloc(4), torch.arange(4, 8, device=backend.device))
+    with counting(backend.device) as counts:
+        pool.get_data_page(0)
+    assert [wait.what for wait in counts.waits] == ["`synchronize` of an event"]
+
+
+@pytest.mark.parametrize("name", ["torch", "npu"])
+def test_a_scale_in_a_host_tensor_costs_no_wait_on_an_npu(name):
+    backend = load_backend(name, "sim-npu")
+    pool, scale = backend.create(MhaConfig(**MHA | {"dtype": "float8_e4m3fn"})), torch.tensor([0.5])
+    slots, values = torch.tensor([6], device=backend.device), torch.ones(1, 2, 5, device=backend.device)
+    with counting(backend.device) as counts:
+        pool.set_kv_buffer(SimpleNamespace(layer_id=0), slots, values, values, scale, scale)
+    assert counts.waits == []
+    assert pool.get_key_buffer(0).cpu().float().view(12, 10)[6].tolist() == [2] * 10
 
 
 @pytest.mark.parametrize("name", ["npu", "npu-fia"])
@@ -126,13 +220,25 @@ def test_the_mla_pool_takes_parts_as_key_and_value_and_whole_rows_too(dtype):
     assert (latent, rope) == ([[1, 2], [2, 4]], [[3], [6]])
 
 
-def test_slots_must_fit_int32():
+def test_the_last_slot_that_fits_int32():
     backend = load_backend("npu", "cpu")
     largest = backend.create(PagedConfig(size=2**31 - 2**16, page_size=2**16))
     lengths = torch.tensor([2**16])
     assert largest.alloc_decode(lengths, lengths, torch.tensor([2**31 - 2])).tolist() == [2**31 - 1]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        PagedConfig(size=2**31, page_size=2**16),
+        TokenConfig(size=2**31),
+        HiSparseConfig(size=2**30, page_size=2**16, host_to_device_ratio=2),
+        UnifiedSwaConfig(size=2**30, size_swa=2**29, page_size=2**16, full_layers=1, swa_layers=2, layer_bytes=2),
+    ],
+)
+def test_a_pool_whose_slots_do_not_fit_int32_is_refused(config):
     with pytest.raises(ValueError, match="do not fit int32"):
-        backend.create(PagedConfig(size=2**31, page_size=2**16))
+        load_backend("npu", "cpu").create(config)
 
 
 class TokenItems(AscendMhaPool):
