@@ -16,6 +16,7 @@ from kvconform.adapters.sglang.releases import nearest_profile
 from kvconform.backends import OPTIMIZED, load_backend
 from kvconform.conformance.catalog import all_cases
 from kvconform.contract import BackendUnavailableError, MhaConfig, PagedConfig
+from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.runner import run
 from kvconform.fixtures import TRACES
 from kvconform.reference.allocators.paged import PagedAllocator
@@ -80,8 +81,9 @@ def platform(out_of_tree=True, **hooks):
 def install(monkeypatch):
     """Puts a small SGLang in place, and gives the backend."""
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
 
-    def put(version="0.5.19", current=None, load_plugins=lambda: None, patched=()):
+    def put(version="0.5.19", current=None, load_plugins=lambda: None, patched=(), device="cpu", more=None):
         modules = {
             "": {"__version__": version},
             ".srt": {},
@@ -90,6 +92,7 @@ def install(monkeypatch):
             ".srt.mem_cache": {},
             ".srt.mem_cache.allocator": {"PagedTokenToKVPoolAllocator": Stock},
             ".srt.mem_cache.memory_pool": {"MHATokenToKVPool": MhaPool},
+            **(more or {}),
         }
         for name, members in modules.items():
             module = importlib.util.module_from_spec(ModuleSpec(f"sglang{name}", None, origin="fake", is_package=True))
@@ -98,7 +101,7 @@ def install(monkeypatch):
             if name:
                 parent, _, child = module.__name__.rpartition(".")
                 setattr(sys.modules[parent], child, module)
-        return load_backend("sglang", "cpu")
+        return load_backend("sglang", device)
 
     return put
 
@@ -135,6 +138,62 @@ def test_a_head_major_pool_comes_through_either_hook(install, hook):
     config = MhaConfig(size=8, page_size=4, dtype="float32", layer_num=1, head_num=4, head_dim=2)
     pool = install(current=platform(**hook)).create(config)
     assert torch.equal(pool.get_key_buffer(0), pool.keys.transpose(1, 2))
+
+
+def test_an_in_tree_platform_chooses_the_attention_backend_and_so_its_pool(install):
+    """SGLang's MLU platform hands over its MHA pool only under its own attention backend."""
+    settings = {}
+
+    class RuntimeContext:
+        def override_server_args(self, **fields):
+            return SimpleNamespace(install=lambda: settings.update(fields))
+
+    current = platform(
+        out_of_tree=False,
+        get_default_attention_backend=lambda: "own",
+        get_kv_pool_cls=lambda kind: HeadMajorPool if settings["attention_backend"] == "own" else None,
+    )
+    more = {".srt.runtime_context": {"RuntimeContext": RuntimeContext, "get_context": RuntimeContext}}
+    assert "HeadMajorPool" in install("1.0.1", current, more=more).implementations["pool.mha"]
+    current.device_type = "another"
+    assert "MhaPool" in install("1.0.1", current, more=more).implementations["pool.mha"]
+
+
+def test_a_dtype_that_a_pool_declares_missing_is_unsupported(install):
+    def pool(*_, **__):
+        raise NotImplementedError("only float16")
+
+    backend = install().with_class("pool.mha", pool)
+    with pytest.raises(UnsupportedError, match="only float16"):
+        backend.create(MhaConfig(size=8, page_size=4, dtype="float32", layer_num=1, head_num=4, head_dim=2))
+
+
+def test_on_a_simulated_npu_it_starts_as_a_server_does_and_names_the_stand_ins(install):
+    seen = []
+
+    class Ascend(NPUPagedTokenToKVPoolAllocator):
+        def __init__(self, size, device, **rest):
+            seen.append(device)
+            super().__init__(size, device=device, **rest)
+
+    more = {
+        ".srt.hardware_backend": {},
+        ".srt.hardware_backend.npu": {},
+        ".srt.hardware_backend.npu.utils": {"init_npu_backend": lambda: seen.append("init")},
+        ".srt.hardware_backend.npu.allocator_npu": {"NPUPagedTokenToKVPoolAllocator": Ascend},
+        ".srt.hardware_backend.npu.memory_pool_npu": {"NPUMHATokenToKVPool": MhaPool},
+    }
+    backend = install(device="sim-npu:0", more=more)
+    backend.create(PagedConfig(size=8, page_size=4))
+    assert seen == ["init", "npu"]  # SGLang looks the name up in tables that have no "npu:0".
+    assert (backend.mode, backend.profile) == ("emulated", "sglang-0.5.19-ascend")
+    assert any("stand-ins ran" in warning for warning in backend.warnings)
+    assert backend.implementations["pool.dsv4"] == "none: a server does not build this class on Ascend"
+
+
+def test_a_simulated_gpu_gets_one_clear_message(install):
+    with pytest.raises(BackendUnavailableError, match="no stand-ins; use --device cpu or sim-npu"):
+        install(device="sim-cuda")
 
 
 def test_a_patched_method_is_not_called_stock(install):
@@ -191,7 +250,7 @@ def test_optional_keywords_follow_a_constructor_that_hands_them_on():
     assert accepted(OtherConstructor, block_size=1, need_sort=2) == {"block_size": 1}
 
 
-@pytest.mark.parametrize("version", ["0.5.19", "1.0.1"])
+@pytest.mark.parametrize("version", ["0.5.19", "1.0.1", "0.5.19-ascend", "1.0.1-ascend"])
 def test_the_shipped_waivers_are_narrow_and_name_what_exists(version):
     waivers = read_waivers(TRACES.parent / "waivers" / f"sglang-{version}.toml")
     assert waivers

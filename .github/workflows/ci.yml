@@ -37,6 +37,8 @@ jobs:
           python-version: "3.11"
       - run: sudo apt-get update && sudo apt-get install --yes libssl-dev
       - run: scripts/sglang ${{ matrix.version }} -n auto
+      - name: SGLang's Ascend classes, on the simulated NPU
+        run: scripts/sglang ${{ matrix.version }} --device sim-npu -n auto
       - name: The example plug-in fails on its planted bug
         env:
           SGLANG_VERSION: ${{ matrix.version }}

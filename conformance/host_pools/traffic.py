@@ -12,7 +12,7 @@ from kvconform.contract.configs import DTYPE_NAMES, DtypeName
 from kvconform.contract.host_pools import HostMhaConfig, HostMlaConfig, MhaLayout, MlaLayout
 from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
-from kvconform.engine.scenario import Case, Level, Move, Scenario, Session
+from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session
 from kvconform.engine.tensors import TensorRecord, pattern
 
 
@@ -146,6 +146,13 @@ def _sweeps() -> Iterator[Case]:
         mla = HostMlaConfig(**split, kv_lora_rank=latent, qk_rope_head_dim=rope)
         scenario = Scenario(HOST_MLA, mla, steps, fill=0)
         yield Case.fixed(f"sweep/parts-of-{latent}-and-{rope}", "standard", scenario)
+    # Ascend's MLA layout with no flat page, which SGLang does not have for it.
+    moves = [Offload([4, 0, 2]), Offload([1, 5]), Reload(0, 3), Release(0), Offload([3, 2]), Reload(0, 1), Reload(1, 5)]
+    split = common | {"layout": "page_first_kv_split", "size": 24, "page_size": 4, "layer_num": 3, "start_layer": 5}
+    mla = HostMlaConfig(**split, kv_lora_rank=8, qk_rope_head_dim=4, host_to_device_ratio=1)
+    loads = [Call(op.Load([8, 9, 10, 11, 0, 1, 2, 3], [*range(4, 12)], layer)) for layer in (1, 0, 2)]
+    scenario = Scenario(HOST_MLA, mla, [*loads, *moves, Drain()], fill=0)
+    yield Case.fixed("sweep/page_first_kv_split-transfers", "smoke", scenario)
     mla = HostMlaConfig(**common, size=128, page_size=64, kv_lora_rank=512, qk_rope_head_dim=64)
     yield Case.fixed("sweep/model-rows", "deep", Scenario(HOST_MLA, mla, steps, fill=0))
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 from random import Random
+from typing import Any
+
+import msgspec
 
 from kvconform.conformance.caches import operations as base
 from kvconform.conformance.tiers import host_stories, live, storage_stories, traffic
@@ -25,6 +28,18 @@ _SMOKE = {
     "a-rank-with-less-room-decides",
     "a-partial-acknowledgement-splits-the-node",
 }
+_ASCEND_MHA: dict[str, Any] = {"layout": "page_first_direct"}
+_ASCEND_MLA: dict[str, Any] = {"layout": "page_first_kv_split", "kv_lora_rank": 12, "qk_rope_head_dim": 4}
+_ON_ASCEND: list[tuple[str, Level, dict[str, Any]]] = [
+    ("a-prefix-goes-to-the-host-and-back", "smoke", _ASCEND_MLA),
+    ("a-prefix-goes-to-storage-and-back", "smoke", _ASCEND_MHA),
+    ("a-host-only-node-takes-an-inserts-slots", "standard", _ASCEND_MHA),
+    ("a-lock-takes-the-device-part", "standard", _ASCEND_MHA),
+    ("write-back-spares-the-next-victims-copy", "standard", _ASCEND_MLA),
+    ("a-page-is-lost-after-the-lookup", "standard", _ASCEND_MHA),
+    ("best-effort-keeps-what-is-completed", "standard", _ASCEND_MHA),
+]
+"""Stories that are told again in one of the two host layouts that SGLang has on Ascend."""
 _LIVE: dict[str, tuple[Level, type[live.Stress | live.TwoRanks], int, TieredConfig]] = {
     "threads/write-through": ("standard", live.Stress, 100, small_config(prefetch_policy="wait_complete")),
     "threads/write-back": ("deep", live.Stress, 1000, small_config(write_policy="write_back", layer_num=4)),
@@ -40,6 +55,10 @@ def cases() -> Iterator[Case]:
     stories = host_stories.STORIES | storage_stories.STORIES | storage_stories.FIRST_RELEASE
     for name, (config, calls) in stories.items():
         yield Case.fixed(f"story/{name}", "smoke" if name in _SMOKE else "standard", Scenario(TIERED, config, calls))
+    for name, level, fields in _ON_ASCEND:
+        config, calls = stories[name]
+        scenario = Scenario(TIERED, msgspec.structs.replace(config, **fields), calls, fill=0)
+        yield Case.fixed(f"story/{name}-{fields['layout']}", level, scenario)
     yield from traffic.cases(TIERED)
     for name, (level, kind, count, config) in _LIVE.items():
         yield Case(f"{TIERED.name}/{name}", level, partial(_live, kind, count, config))

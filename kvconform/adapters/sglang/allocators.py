@@ -17,7 +17,7 @@ from kvconform.contract.mamba import MambaConfig
 def arguments(sglang: Installation, config: AllocatorConfig, kvcache: Any) -> dict[str, Any]:
     """The keywords that all of SGLang's allocators take."""
     dtype = getattr(kvcache, "dtype", torch.bfloat16)
-    return {"dtype": dtype, "device": str(sglang.device), "kvcache": real(kvcache), "need_sort": config.need_sort}
+    return {"dtype": dtype, "device": sglang.device.type, "kvcache": real(kvcache), "need_sort": config.need_sort}
 
 
 def with_full_segments(allocator: Any) -> Any:
@@ -49,7 +49,7 @@ def swa(sglang: Installation, cls: Any, config: SwaConfig, kvcache: Any = None) 
 
 
 def mamba(sglang: Installation, cls: Any, config: MambaConfig) -> Any:
-    return cls(size=config.size, device=str(sglang.device))
+    return cls(size=config.size, device=sglang.device.type)
 
 
 PARTS = {

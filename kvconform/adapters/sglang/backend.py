@@ -15,6 +15,8 @@ from kvconform.adapters.sglang.releases import nearest_profile, profile_of, vers
 from kvconform.adapters.sglang.signatures import misfits
 from kvconform.contract import Backend, BackendUnavailableError
 
+_STAND_INS = "stand-ins ran in place of the vendor's kernels (torch_npu and sgl_kernel_npu), which were not tested"
+
 
 def sglang_backend(device: torch.device) -> Backend:
     sglang = Installation(device)
@@ -24,9 +26,9 @@ def sglang_backend(device: torch.device) -> Backend:
         device=device,
         mode="interpreted" if sglang.interpreted else "hardware",
         profile=nearest_profile(sglang.version),
-        warnings=[*version_warnings(sglang.version), *_platform_warnings(sglang)],
+        warnings=[*version_warnings(sglang.version), *_platform_warnings(sglang), *[_STAND_INS] * sglang.simulated],
         adopt=partial(_adopt, sglang),
-        forkable=device.type == "cpu",
+        forkable=device.type == "cpu" or sglang.simulated,
     )
     for component, part in _parts().items():
         if obstacle := part.obstacle(sglang) or (None if sglang.has(part.stock) else f"there is no {part.stock}"):

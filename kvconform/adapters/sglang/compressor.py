@@ -29,7 +29,7 @@ def step(sglang: Installation, compress_forward: Any, config: CompressStepConfig
         overlap=ratio == 4,
         head_dim=config.head_dim,
         dtype=getattr(torch, config.dtype),
-        device=str(sglang.device),
+        device=sglang.device.type,
         enable_memory_saver=False,
         ratio=ratio,
     )

@@ -3,21 +3,31 @@
 from typing import Any
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.kv_pools import arguments
-from kvconform.adapters.sglang.part import Part, accepted
+from kvconform.adapters.sglang.kv_pools import arguments, limit_mla
+from kvconform.adapters.sglang.part import Part, accepted, not_on_ascend
 from kvconform.contract.dsa_pool import DsaConfig, HiSparseDsaConfig
 from kvconform.engine.errors import UnsupportedError
 
 
+def check_index_layout(sglang: Installation) -> None:
+    if sglang.on_rocm and sglang.find("layers.attention.dsa.utils:aiter_can_use_preshuffle_paged_mqa")():
+        raise UnsupportedError(
+            "with aiter, SGLang stores index keys in shuffled tiles; SGLANG_DSA_HIP_DISABLE_PRESHUFFLE=1 turns that off"
+        )
+
+
 def dsa(sglang: Installation, cls: Any, config: DsaConfig) -> Any:
-    if config.page_size != 64:
-        raise UnsupportedError("SGLang's DSA pool has pages of 64 slots")
+    check_index_layout(sglang)
+    if config.page_size != (page_size := 1 if sglang.on_rocm else 64):
+        raise UnsupportedError(f"on this device SGLang's DSA pool has the page size {page_size}")
+    if sglang.on_rocm and config.packed:
+        raise UnsupportedError("on ROCm, SGLang stores a DSA row in fp8 with no scales, and not packed")
     optional = dict(accepted(cls, skip_topk_layers=config.skip_topk_layers or None))
     if any(config.skip_topk_layers) and not optional:
         raise UnsupportedError(f"{cls.__name__} takes no skip_topk_layers")
     if isinstance(config, HiSparseDsaConfig):
         optional["host_to_device_ratio"] = config.host_to_device_ratio
-    return cls(
+    pool = cls(
         config.size,
         kv_lora_rank=config.kv_lora_rank,
         qk_rope_head_dim=config.qk_rope_head_dim,
@@ -26,6 +36,14 @@ def dsa(sglang: Installation, cls: Any, config: DsaConfig) -> Any:
         **arguments(sglang, config),
         **optional,
     )
+    limit_mla(sglang, pool)
+    return pool
+
+
+def _obstacle(sglang: Installation) -> str | None:
+    """On Ascend, a DSA model gets the MLA pool with index keys, unless a platform hands over a pool."""
+    reason = not_on_ascend(sglang)
+    return None if reason and sglang.handed_over("dsa") else reason
 
 
 def _left_out(sglang: Installation) -> list[str]:
@@ -36,8 +54,10 @@ def _left_out(sglang: Installation) -> list[str]:
 
 
 PARTS = {
-    DsaConfig.component: Part("mem_cache.memory_pool:DSATokenToKVPool", dsa, "dsa", left_out=_left_out),
+    DsaConfig.component: Part(
+        "mem_cache.memory_pool:DSATokenToKVPool", dsa, "dsa", obstacle=_obstacle, left_out=_left_out
+    ),
     HiSparseDsaConfig.component: Part(
-        "mem_cache.hisparse_memory_pool:HiSparseDSATokenToKVPool", dsa, left_out=_left_out
+        "mem_cache.hisparse_memory_pool:HiSparseDSATokenToKVPool", dsa, obstacle=not_on_ascend, left_out=_left_out
     ),
 }

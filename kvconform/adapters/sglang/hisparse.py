@@ -7,7 +7,7 @@ import torch
 from kvconform.adapters.sglang.allocators import PARTS as PLAIN
 from kvconform.adapters.sglang.allocators import arguments, swa, with_full_segments
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, hollow
+from kvconform.adapters.sglang.part import Part, hollow, not_on_ascend
 from kvconform.contract import SwaConfig
 from kvconform.contract.hisparse import HiSparseConfig, HiSparseDsv4Config
 
@@ -33,7 +33,7 @@ def dsv4(sglang: Installation, cls: Any, config: HiSparseDsv4Config, kvcache: An
             page_size=config.page_size // _RATIO,
             compress_ratio=_RATIO,
             dtype=torch.uint8,
-            device=str(sglang.device),
+            device=sglang.device.type,
         )
         kvcache = hollow(
             sglang.find("mem_cache.deepseek_v4_memory_pool:DeepSeekV4TokenToKVPool"),
@@ -50,10 +50,13 @@ def dsv4(sglang: Installation, cls: Any, config: HiSparseDsv4Config, kvcache: An
 
 
 PARTS = {
-    HiSparseConfig.component: Part("mem_cache.allocator.hisparse:HiSparseTokenToKVPoolAllocator", dsa),
+    HiSparseConfig.component: Part(
+        "mem_cache.allocator.hisparse:HiSparseTokenToKVPoolAllocator", dsa, obstacle=not_on_ascend
+    ),
     HiSparseDsv4Config.component: Part(
         "mem_cache.allocator.hisparse:DeepSeekV4HiSparseTokenToKVPoolAllocator",
         dsv4,
+        obstacle=not_on_ascend,
         left_out=lambda sglang: ["free_compressed"] * (sglang.version.major >= 1),
     ),
 }

@@ -1,5 +1,6 @@
 """SGLang's request table with Mamba slots."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,8 +25,11 @@ class _HybridTable(Table):
 
 
 def hybrid_table(sglang: Installation, cls: Any, config: HybridReqToTokenConfig) -> Table:
+    on_ascend = sglang.device.type == "npu"
+    # On Ascend a shape must be (channels, window), and SGLang stores the state with those two axes swapped.
+    shapes = [(shape[-1], math.prod(shape[:-1])) if on_ascend else shape for shape in config.conv_shapes]
     states = SimpleNamespace(
-        shape=SimpleNamespace(conv=list(config.conv_shapes), temporal=config.temporal_shape),
+        shape=SimpleNamespace(conv=shapes, temporal=config.temporal_shape),
         dtype=SimpleNamespace(conv=getattr(torch, config.conv_dtype), temporal=getattr(torch, config.temporal_dtype)),
         is_kda=False,
     )
@@ -40,6 +44,9 @@ def hybrid_table(sglang: Installation, cls: Any, config: HybridReqToTokenConfig)
         enable_overlap_schedule=config.enable_overlap_schedule,
         **arguments(sglang, config),
     )
+    if on_ascend:
+        conv = table.mamba_pool.mamba_cache.conv
+        conv[:] = [each.view(*each.shape[:2], *shape) for each, shape in zip(conv, config.conv_shapes, strict=True)]
     return _HybridTable(sglang, table)
 
 

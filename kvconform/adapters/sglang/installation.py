@@ -14,7 +14,11 @@ from typing import Any
 import torch
 from packaging.version import InvalidVersion, Version
 
+from kvconform.adapters.sglang import ascend_stand_ins
 from kvconform.contract import BackendUnavailableError
+from kvconform.devices import simulation
+
+_INIT_NPU = "hardware_backend.npu.utils:init_npu_backend"
 
 
 class Installation:
@@ -22,11 +26,19 @@ class Installation:
         spec = importlib.util.find_spec("sglang")
         if spec is None or spec.origin is None:  # Any folder called sglang has a spec.
             raise BackendUnavailableError("SGLang is not installed in this Python environment")
-        if device.type == "cpu":
+        self.simulated = simulation(device) is not None
+        if self.simulated:
+            if device.type != "npu":
+                raise BackendUnavailableError(
+                    "SGLang's CUDA kernels are compiled for a GPU and have no stand-ins; use --device cpu or sim-npu"
+                )
+            ascend_stand_ins.install()
+        if device.type == "cpu" or self.simulated:
             os.environ.setdefault("TRITON_INTERPRET", "1")
         # SGLang compiles its page hash with ninja, which a venv that is not activated hides.
         os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
         self.device = device
+        self.on_rocm = device.type == "cuda" and torch.version.hip is not None
         self.interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
         self.version = _version(pkgutil.resolve_name("sglang:__version__"))
         self.platform: Any = None
@@ -37,7 +49,12 @@ class Installation:
                 self.find("plugins:load_plugins")()
                 self.hooked = sorted(getattr(self.find("plugins:HookRegistry"), "_patched", ()))
                 self.platform = self.find("platforms:current_platform")
-        if self.platform is not None and self.platform.is_out_of_tree():
+        if device.index is not None and device.type != "cpu":
+            # A server selects its card, and gives its classes the bare type. They look that name up in tables.
+            torch.get_device_module(device).set_device(device)
+        if device.type == "npu" and self.has(_INIT_NPU):
+            self.find(_INIT_NPU)()
+        elif self.platform is not None and self.platform.is_out_of_tree():
             self.platform.init_backend()
         self._settings: Any = None
         self.configure()
@@ -83,10 +100,11 @@ class Installation:
         return None
 
     def _attention_backend(self) -> str:
-        """It decides whether the request table is read and written by Triton kernels."""
-        if self.platform is not None and self.platform.is_out_of_tree():
+        """It decides which pools a platform hands over, and whether Triton kernels use the request table."""
+        platform = self.platform
+        if platform is not None and (platform.is_out_of_tree() or platform.device_type == self.device.type):
             with suppress(NotImplementedError):
-                return str(self.platform.get_default_attention_backend())
+                return str(platform.get_default_attention_backend())
         return "ascend" if self.device.type == "npu" else "triton"
 
 

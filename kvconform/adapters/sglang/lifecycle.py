@@ -1,10 +1,12 @@
 """SGLang's request lifecycle, on its own requests. The adapter stands in for the scheduler and its batch record."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -46,7 +48,9 @@ class Lifecycle:
             )
         self._sglang, self._common, self._allocation = sglang, common, sglang.find("mem_cache.allocation")
         if kvcache is None and not config.unified:
-            kvcache = create(config.pool())
+            # The pool holds float32, which SGLang's Ascend pool can write only in its form for FIA.
+            with mock.patch.dict(os.environ, ASCEND_USE_FIA="1"):
+                kvcache = create(config.pool())
         allocator, table = create(config.allocator(), kvcache=kvcache), create(config.table())
         if isinstance(kvcache, Wrapper):
             allocator.get_kvcache = lambda: kvcache
@@ -139,8 +143,9 @@ class Lifecycle:
             tree_cache=real(tree_cache),
             req_to_token_pool=tree_cache.req_to_token_pool,
             token_to_kv_pool_allocator=tree_cache.token_to_kv_pool_allocator,
-            device=str(self._sglang.device),
-            model_config=SimpleNamespace(is_encoder_decoder=False),
+            device=self._sglang.device.type,
+            model_config=SimpleNamespace(is_encoder_decoder=False, hf_config=SimpleNamespace(architectures=[])),
+            out_cache_loc_dsv4=None,
             maybe_evict_swa=lambda: None,
             is_dllm=lambda: False,
         )

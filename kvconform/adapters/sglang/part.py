@@ -30,6 +30,10 @@ def before_1_0(sglang: Installation) -> str | None:
     return None if sglang.version.major < 1 else "SGLang 1.0 has another interface for it"
 
 
+def not_on_ascend(sglang: Installation) -> str | None:
+    return "a server does not build this class on Ascend" if sglang.device.type == "npu" else None
+
+
 def accepted(cls: Any, **keywords: Any) -> Mapping[str, Any]:
     """Those of the keywords that a constructor names, or hands on to a parent that names them."""
     names: set[str] = set()

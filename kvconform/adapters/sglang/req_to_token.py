@@ -69,7 +69,7 @@ def arguments(sglang: Installation, config: ReqToTokenConfig) -> dict[str, Any]:
     return {
         "size": config.size,
         width: config.max_context_len,
-        "device": str(sglang.device),
+        "device": sglang.device.type,
         "enable_memory_saver": False,
     }
 

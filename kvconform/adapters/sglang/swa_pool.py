@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
+from kvconform.adapters.sglang.kv_pools import declared_limits, limit_mha
 from kvconform.adapters.sglang.part import Part, Wrapper
 from kvconform.contract.pools import Layer
 from kvconform.contract.swa_pool import SwaPoolConfig, WriteLoc
@@ -24,6 +25,7 @@ class _Pool(Wrapper):
         self.wrapped.set_kv_buffer(layer, pair, *rows_and_scales)
 
 
+@declared_limits()
 def swa_pool(sglang: Installation, cls: Any, config: SwaPoolConfig, create: object) -> _Pool:
     full, window = config.parts()
     pool = cls(
@@ -39,10 +41,12 @@ def swa_pool(sglang: Installation, cls: Any, config: SwaPoolConfig, create: obje
         swa_v_head_dim=window.v_head_dim or window.head_dim,
         swa_attention_layer_ids=list(config.swa_attention_layer_ids),
         full_attention_layer_ids=list(config.full_attention_layer_ids),
-        device=str(sglang.device),
+        device=sglang.device.type,
         token_to_kv_pool_class=sglang.handed_over("mha") or sglang.find(_MHA[sglang.device.type == "npu"]),
         enable_kv_cache_copy=True,
     )
+    limit_mha(sglang, pool.full_kv_pool, full)
+    limit_mha(sglang, pool.swa_kv_pool, window)
     return _Pool(sglang, pool)
 
 

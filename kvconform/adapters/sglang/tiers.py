@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from kvconform.adapters.sglang.caches import TREE, Cache, init_params, server_args
+from kvconform.adapters.sglang.host_pools import BACKUP, flat_page_obstacle, io_backend, transfer_obstacle
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, before_1_0
+from kvconform.adapters.sglang.limits import is_sglangs
+from kvconform.adapters.sglang.part import Part, before_1_0, real
 from kvconform.contract.caches import NodeInfo, RadixKey
 from kvconform.contract.stores import PageStore, Scope
 from kvconform.contract.tier_config import TieredConfig
@@ -161,7 +163,12 @@ def tiered(
         raise UnsupportedError("SGLang's tiers run only with the scenario's clock and other rank")
     if sglang.device.type == "cpu" and config.layout != "layer_first":
         raise UnsupportedError("the stand-in for SGLang's transfer kernels has the layout layer_first only")
-    ranks, host_pool = surroundings["ranks"], create(config.host_pool())
+    ranks, host_pool = surroundings["ranks"], real(create(host := config.host_pool()))
+    # The controller would catch the host pool's own refusal, and take it for a failed job.
+    if sglang.device.type != "cpu" and is_sglangs(host_pool, BACKUP) and (reason := transfer_obstacle(sglang, host)):
+        raise UnsupportedError(reason)
+    if config.storage and is_sglangs(host_pool, "get_data_page") and (reason := flat_page_obstacle(host)):
+        raise UnsupportedError(reason)
     if sglang.device.type == "cpu":
         _copy_by_indexing(host_pool, ["k_buffer", "v_buffer"] if config.kv_lora_rank is None else ["kv_buffer"])
         for name in _STREAM_USERS:  # They choose by how torch was built.
@@ -170,7 +177,7 @@ def tiered(
         **server_args(config),
         hicache_write_policy=config.write_policy,
         hicache_mem_layout=config.layout,
-        hicache_io_backend=_io_backend(sglang.device, config.layout),
+        hicache_io_backend=io_backend(sglang, host),
         hicache_storage_backend="file" if config.storage else None,
         hicache_storage_backend_extra_config=json.dumps({"prefetch_threshold": config.prefetch_threshold}),
         hicache_storage_prefetch_policy=config.prefetch_policy,
@@ -190,12 +197,6 @@ def tiered(
         tree.init_hicache(sglang.find("runtime_context:get_server_args")(), params)
     atexit.unregister(tree.shutdown)
     return TieredCache(sglang, tree, host_pool, ranks, surroundings["clock"])
-
-
-def _io_backend(device: torch.device, layout: str) -> str:
-    if device.type == "npu":
-        return "kernel_ascend"
-    return "direct" if layout == "page_first_direct" else "kernel"
 
 
 _ONE_RANK = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1}

@@ -8,7 +8,7 @@ import torch
 
 from kvconform.adapters.sglang.allocators import with_full_segments
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, before_1_0, hollow
+from kvconform.adapters.sglang.part import Part, before_1_0, hollow, not_on_ascend
 from kvconform.contract.unified import UnifiedSwaConfig
 
 
@@ -16,7 +16,7 @@ def unified(sglang: Installation, cls: Any, config: UnifiedSwaConfig, kvcache: A
     """`kvcache` plays no part: the buffer is the pool."""
     step = 1 + config.layer_bytes % 2  # K and V have one size. So an odd size is doubled, and every other byte counts.
     layer_bytes = config.layer_bytes * step
-    pools, device = sglang.find("mem_cache.unified_memory_pool"), str(sglang.device)
+    pools, device = sglang.find("mem_cache.unified_memory_pool"), sglang.device.type
     side = partial(pools.MHASubPoolSpec, head_num=1, head_dim=layer_bytes // 2, store_dtype=torch.uint8)
     total_bytes = (config.size * config.full_layers + config.size_swa * config.swa_layers) * layer_bytes
     buffer = pools.UnifiedKVPool(
@@ -55,6 +55,8 @@ def unified(sglang: Installation, cls: Any, config: UnifiedSwaConfig, kvcache: A
 
 PARTS = {
     UnifiedSwaConfig.component: Part(
-        "mem_cache.multi_ended_allocator:UnifiedSWATokenToKVPoolAllocator", unified, obstacle=before_1_0
+        "mem_cache.multi_ended_allocator:UnifiedSWATokenToKVPoolAllocator",
+        unified,
+        obstacle=lambda sglang: before_1_0(sglang) or not_on_ascend(sglang),
     )
 }
