@@ -2,6 +2,7 @@
 
 import re
 import sys
+from array import array
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ from kvconform.contract import (
     Dsv4KvConfig,
     HiSparseConfig,
     HostMhaConfig,
+    LifecycleConfig,
     MhaConfig,
     MlaConfig,
     PagedConfig,
@@ -189,6 +191,21 @@ def test_a_page_of_the_host_pool_waits_for_the_last_transfer_on_an_npu():
     with counting(backend.device) as counts:
         pool.get_data_page(0)
     assert [wait.what for wait in counts.waits] == ["`synchronize` of an event"]
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+@pytest.mark.parametrize("more", [{}, {"size_swa": 32, "sliding_window_size": 8}])
+def test_a_batch_grows_with_no_wait_on_an_npu(page_size, more):
+    backend = load_backend("npu", "sim-npu")
+    stack = backend.create(LifecycleConfig(size=32, page_size=page_size, max_requests=2, max_context_len=16, **more))
+    requests = [stack.new_request(array("q", range(length))) for length in (5, 4)]
+    with counting(backend.device) as counts:
+        for request in requests:
+            stack.admit(request, stack.tree_cache)
+        extended = stack.alloc_for_extend(requests, [5, 4], stack.tree_cache)
+        decoded = stack.alloc_for_decode(requests, stack.tree_cache)
+    assert (counts.waits, extended.dtype, decoded.dtype) == ([], torch.int32, torch.int32)
+    assert decoded.tolist() == ([10, 11] if page_size == 1 else [9, 16])
 
 
 @pytest.mark.parametrize("name", ["torch", "npu"])
