@@ -9,6 +9,8 @@ from typing import Any
 
 import cloudpickle
 
+from kvconform.devices import open_device
+
 
 @dataclass(frozen=True)
 class Ended:
@@ -18,15 +20,15 @@ class Ended:
     """None if it was still running at the time limit."""
 
 
-def run_apart(calls: Sequence[Callable[[], Any]], seconds: float) -> list[Any]:
-    """Makes the calls side by side, each in a new process. None of them outlives this call."""
+def run_apart(calls: Sequence[Callable[[], Any]], seconds: float, device: str = "cpu") -> list[Any]:
+    """Makes the calls side by side, each in a new process that first opens `device`. None outlives this call."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "kvconform.conformance.catalog"])
     started = []
     try:
         for call in calls:
             ours, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=_answer, args=(cloudpickle.dumps(call), theirs), daemon=True)
+            process = context.Process(target=_answer, args=(cloudpickle.dumps(call), device, theirs), daemon=True)
             process.start()
             started.append((process, ours))
             theirs.close()
@@ -38,7 +40,8 @@ def run_apart(calls: Sequence[Callable[[], Any]], seconds: float) -> list[Any]:
             connection.close()
 
 
-def _answer(call: bytes, connection: Connection) -> None:
+def _answer(call: bytes, device: str, connection: Connection) -> None:
+    open_device(device)
     connection.send(pickle.loads(call)())
 
 

@@ -111,6 +111,7 @@ WAITS = {
     "blocking upload": lambda x: torch.tensor([1], device=x.device),
     "host indices": lambda x: x[[0, 1]],
     "number by indices": lambda x: x.__setitem__(x - 1, 0),
+    "download with gaps": lambda x: torch.zeros(6, pin_memory=True)[::2].copy_(x, non_blocking=True),
     "download to pageable memory": lambda x: numbers().copy_(x, non_blocking=True),
 }
 NO_WAITS = {
@@ -159,6 +160,8 @@ def test_streams_and_events(device):
 
 def test_only_the_npu_lacks_a_cast_to_fp8():
     assert numbers(open_device("sim-cuda")).to(torch.float8_e4m3fn).float().tolist() == [1, 2, 3]
+    on_host = numbers().to(torch.float8_e4m3fn)  # torch_npu casts a transfer on the host.
+    assert on_host.to(open_device("sim-npu"), torch.float32).tolist() == [1, 2, 3]
     with pytest.raises(RuntimeError, match=r"sim-npu refuses `_to_copy`"):
         numbers(open_device("sim-npu")).float().to(torch.float8_e4m3fn)
 

@@ -18,6 +18,7 @@ from kvconform.conformance.processes import Ended, run_apart
 from kvconform.conformance.stores import rules
 from kvconform.contract import Backend
 from kvconform.contract.stores import FileStoreConfig, PageStore, Scope
+from kvconform.devices import device_label
 from kvconform.engine.component import Operation
 from kvconform.engine.context import Context
 from kvconform.engine.errors import BadInputError, expect
@@ -213,7 +214,8 @@ class KilledWrite(InScope, frozen=True):
         if len(self.keys) != len(self.pages) or not self.keys or len(self.pages[-1]) < 2 * MIN_FILE_LIMIT:
             raise BadInputError(f"each key needs a page, and the last page {2 * MIN_FILE_LIMIT} bytes")
         subject.store.batch_exists(scope, self.keys)  # It refuses a malformed key here, and not in the other process.
-        (outcome,) = run_apart([partial(_write_until_killed, subject.open, scope, self.keys, self.pages)], seconds=300)
+        write = partial(_write_until_killed, subject.open, scope, self.keys, self.pages)
+        (outcome,) = run_apart([write], 300, device_label(context.device))
         expect(rules.ATOMIC, "the writer's end", Ended(-signal.SIGKILL), outcome)
         subject.open()
         for path in subject.files():  # A store may now clear up after the writer, but a page never expires.

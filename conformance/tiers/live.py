@@ -30,6 +30,7 @@ from kvconform.contract import Backend
 from kvconform.contract.rules import NO_CRASH
 from kvconform.contract.stores import FileStoreConfig
 from kvconform.contract.tier_config import TieredConfig
+from kvconform.devices import device_label
 from kvconform.engine.component import Operation
 from kvconform.engine.context import Context
 from kvconform.engine.errors import BrokenRuleError, Difference, UnsupportedError, expect
@@ -108,7 +109,7 @@ def _two_ranks(backend: Backend, plan: Callable[[int], tuple[TieredConfig, Seque
         raise UnsupportedError("this torch has no gloo")
     with tempfile.TemporaryDirectory(prefix="kvconform-") as folder:
         calls = [partial(_be_rank, rank, folder, backend, *plan(rank)) for rank in range(2)]
-        outcomes = run_apart(calls, seconds=PROCESS_SECONDS)
+        outcomes = run_apart(calls, PROCESS_SECONDS, device_label(backend.device))
     for rank, outcome in enumerate(outcomes):
         expect(NO_CRASH, f"rank {rank}", "a result", outcome if isinstance(outcome, Ended) else "a result")
     return outcomes

@@ -7,9 +7,18 @@ import torch
 
 from kvconform.contract import BackendUnavailableError
 from kvconform.devices.counts import Counts, counting
-from kvconform.devices.simulated import SIMULATED, Simulation, close_simulation, simulation
+from kvconform.devices.simulated import SIMULATED, Simulation, close_simulation, simulation, vendor_kernel
 
-__all__ = ["Counts", "close_simulation", "counting", "default_device", "device_label", "open_device", "simulation"]
+__all__ = [
+    "Counts",
+    "close_simulation",
+    "counting",
+    "default_device",
+    "device_label",
+    "open_device",
+    "simulation",
+    "vendor_kernel",
+]
 
 
 def open_device(name: str) -> torch.device:

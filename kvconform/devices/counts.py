@@ -96,35 +96,53 @@ def describe(overload: Any) -> Operator:
     return Operator(name, is_view, launches, needs_values)
 
 
+def _is_transfer(operator: Operator, args: Sequence[Any]) -> bool:
+    return operator.name == "copy_" and on_device(args[0]) != on_device(args[1])
+
+
+def limit_on(
+    device_type: str, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> ascend_910b.Limit | None:
+    """Gives what the chip lacks for this call, if anything."""
+    if device_type != "npu":
+        return None
+    return ascend_910b.limit_of(operator.name, args, kwargs, transfer=_is_transfer(operator, args))
+
+
 def note_operator(device_type: str, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Counts an operator that has an operand or a result on the device."""
-    if operator.name == "copy_" and on_device(args[0]) != on_device(args[1]):
-        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
-        host = args[on_device(args[0])]
-        _note_copy(device_type, host, on_device(args[0]), non_blocking, is_pinned(host))
-        return
-    if operator.launches:
+    if _is_transfer(operator, args):
+        upload, non_blocking = on_device(args[0]), args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
+        _note_copy(device_type, args[upload], upload, non_blocking)
+    elif operator.launches:
         note("launches", operator.name)
     if operator.name in INDEXING:
         _note_indexing(device_type, args[1], *args[2:3])
     elif operator.needs_values and kwargs.get("output_size") is None:
         note("waits", f"`{operator.name.replace('_local_scalar_dense', 'item')}` of a device tensor")
-    limit = ascend_910b.limit_of(operator.name, args, kwargs) if device_type == "npu" else None
+    limit = limit_on(device_type, operator, args, kwargs)
     if limit is not None and limit.effect == "waits":
         note("waits", f"`{operator.name}`: {limit.text}")
 
 
-def _note_copy(device_type: str, moved: Tensor, upload: bool, non_blocking: bool = False, pinned: bool = False) -> None:
-    """CUDA stages an upload from pageable memory, and returns. torch_npu waits for its stream there."""
-    if not moved.numel():
+def _note_copy(device_type: str, host: Tensor, upload: bool, non_blocking: bool = False) -> None:
+    """CUDA stages an upload from pageable memory, and returns. torch_npu waits for its stream there.
+
+    Pinned memory with gaps is copied through a pageable temporary.
+    """
+    if not host.numel():
         return
     direction = "to the device" if upload else "to the host"
     if upload:
-        note("uploads", f"{moved.nbytes} bytes")
+        note("uploads", f"{host.nbytes} bytes")
     if not non_blocking:
         note("waits", f"a blocking copy {direction}")
-    elif not pinned and (device_type == "npu" or not upload):
-        note("waits", f"a copy {direction} with host memory that is not pinned")
+    elif not (is_pinned(host) and _has_no_gaps(host)) and (device_type == "npu" or not upload):
+        note("waits", f"a copy {direction} with host memory that is pageable or has gaps")
+
+
+def _has_no_gaps(tensor: Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _note_indexing(device_type: str, indices: Sequence[Tensor | None], *values: Tensor) -> None:
@@ -139,7 +157,7 @@ def _note_indexing(device_type: str, indices: Sequence[Tensor | None], *values: 
             _note_copy(device_type, operand, upload=True)
 
 
-class Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """PyTorch would import its compiler, which takes seconds, to keep it out of this mode."""
@@ -156,7 +174,7 @@ class _Meter(Mode):
         result = func(*args, **kwargs)
         if operator.name == "_to_copy" and (upload := on_device(result)) != on_device(args[0]):
             host = args[0] if upload else result
-            _note_copy(self._device_type, host, upload, kwargs.get("non_blocking", False), is_pinned(host))
+            _note_copy(self._device_type, host, upload, kwargs.get("non_blocking", False))
         elif any(map(on_device, tensors_in((*args, result)))):
             note_operator(self._device_type, operator, args, kwargs)
         return result

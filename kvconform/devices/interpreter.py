@@ -30,7 +30,7 @@ def interpreting(as_kernel: Callable[[Callable[..., Any], str], Callable[..., An
         """With TRITON_INTERPRET set, a kernel never was a JITFunction."""
         as_kernel(partial(execute, executor), executor.fn.__name__)(*args, **kwargs)
 
-    members = {
+    members: dict[str, Any] = {
         "run": launch,
         "__call__": lambda function, *args, **kwargs: _interpreted(function)(*args, **kwargs),
         "__get__": lambda function, owner, _=None: function if owner is None else partial(function, owner),  # x.sum()

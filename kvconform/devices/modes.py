@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from kvconform.devices import ascend_910b
-from kvconform.devices.counts import INDEXING, OPEN, Mode, describe, note, note_operator
+from kvconform.devices.counts import INDEXING, OPEN, Mode, describe, limit_on, note, note_operator
 from kvconform.devices.memory import Place, on_device, put, simulated_place, tensors_in
 
-_FACTORIES = default_device._device_constructors()  # type: ignore[no-untyped-call]
+_FACTORIES = default_device._device_constructors()
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 """Each of these makes a tensor of the argument at this position. It does so on the host, and then uploads it."""
 
@@ -45,7 +44,7 @@ class Chip(Mode):
         if not works:
             return func(*args, **kwargs)
 
-        limit = ascend_910b.limit_of(operator.name, args, kwargs) if self.device.type == "npu" else None
+        limit = limit_on(self.device.type, operator, args, kwargs)
         if limit is not None and limit.effect == "refused":
             raise RuntimeError(f"{self.name} refuses `{operator.name}`: {limit.text} ({limit.source})")
         if OPEN.counts:
@@ -154,8 +153,9 @@ class Surface(TorchFunctionMode):
         options: dict[str, Any] = {"dtype": dtype or tensor.dtype, "memory_format": layout or torch.preserve_format}
         place = self._place_of(device)
         if place is None or (place == "device") == on_device(tensor):
-            target = tensor.device if place or device is None else device
-            return tensor.to(device=target, non_blocking=non_blocking, copy=copy, **options)  # type: ignore[no-any-return]
+            if device is not None:
+                options["device"] = tensor.device if place else device
+            return tensor.to(non_blocking=non_blocking, copy=copy, **options)
         if place == "pageable" and non_blocking:
             place = "pinned"  # PyTorch pins the result of such a copy.
         return put(torch.empty_like(tensor, device="cpu", **options), place).copy_(tensor, non_blocking)

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.utils.backend_registration import rename_privateuse1_backend
 
 from kvconform.devices import runtime
 from kvconform.devices.ascend_operators import StandIns
@@ -153,6 +154,6 @@ def _npu_module() -> ModuleType:
         module = module_from_spec(ModuleSpec("torch.npu", None))
         vars(module).update(is_available=lambda: False, device_count=lambda: 0)
         vars(module).update(_is_in_bad_fork=lambda: False, manual_seed_all=lambda seed: None)  # For `manual_seed`.
-        torch.utils.rename_privateuse1_backend("npu")
+        rename_privateuse1_backend("npu")
         torch._register_device_module("npu", module)  # type: ignore[no-untyped-call]
     return cast(ModuleType, vars(torch)["npu"])

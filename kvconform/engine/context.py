@@ -34,7 +34,7 @@ class Context:
 
     def __init__(self, config: Any, device: torch.device, form: IndexForm) -> None:
         self.config = config
-        self._device = device
+        self.device = device
         self._form = form
         self._inputs: dict[str, _Input] = {}
         self._named: dict[str, Any] = {}
@@ -51,10 +51,10 @@ class Context:
         return self._named[name]
 
     def slots(self, name: str, values: list[int]) -> Tensor:
-        return self._indices(name, values, getattr(torch, self._form.slot_dtype), self._device)
+        return self._indices(name, values, getattr(torch, self._form.slot_dtype), self.device)
 
     def integers(self, name: str, values: list[int]) -> Tensor:
-        return self._indices(name, values, torch.int64, self._device)
+        return self._indices(name, values, torch.int64, self.device)
 
     def with_host_copy(self, name: str, values: list[int]) -> tuple[Tensor, Tensor]:
         return self.integers(name, values), self._indices(f"{name}_cpu", values, torch.int64, torch.device("cpu"))
@@ -63,7 +63,7 @@ class Context:
         content = record.tensor()
         strides = list(content.stride()) if record.strides is None else record.strides
         if record.alias_of is None:
-            view = self._place(name, bits(content), strides, DATA_GUARD, self._device)
+            view = self._place(name, bits(content), strides, DATA_GUARD, self.device)
         else:
             shared = self._inputs.get(record.alias_of)
             if shared is None or span(record.shape, strides) > len(shared.memory) - 2 * GUARD:

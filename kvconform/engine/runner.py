@@ -4,6 +4,7 @@ import re
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -129,7 +130,7 @@ class _Session:
         self._outcome, self._scenario, self._calls = outcome, outcome.scenario, outcome.calls
         self._witness = witness
         self.config = self._scenario.config
-        with on_host():
+        with on_host() if reference.device.type == "cpu" else nullcontext():
             self._reference = _Side(outcome, reference)
         self.state = self._reference.state
         self._backend = candidate
@@ -223,7 +224,7 @@ class _Session:
             if found := difference(due, seen, backend.index_dtype):
                 raise BrokenRuleError(self._blame(call, "result", found.index), within("result", found))
             self._compare_state(call, {name: self.state[name] for name in after}, after)
-            self._invariants.check(call.operation, call.name, seen, before, after)
+        self._invariants.check(call.operation, call.name, seen, before, after)
         self._results.append((len(self._calls), due, self._latest_result))
 
     def check_earlier_results(self) -> None:
