@@ -16,9 +16,11 @@ from kvconform.engine.scenario import LEVELS, Case, Scenario
 from kvconform.engine.trace import read_trace
 from kvconform.fixtures import TRACES
 
-_PACKAGES = [each.name for each in pkgutil.iter_modules(conformance.__path__, "kvconform.conformance.") if each.ispkg]
-_FAMILIES = [pkgutil.resolve_name(f"{package}.cases") for package in _PACKAGES]
-_RULEBOOKS = [rules, *(pkgutil.resolve_name(f"{package}.rules") for package in _PACKAGES)]
+FOLDERS = ("allocators", "pools", "compressor", "caches", "lifecycle", "tiers")
+_MODULES = [each.name for each in pkgutil.walk_packages(conformance.__path__, "kvconform.conformance.")]
+_FAMILIES = [pkgutil.resolve_name(name) for name in _MODULES if name.endswith(".cases")]
+_RULEBOOKS = [rules, *(pkgutil.resolve_name(f"kvconform.conformance.{folder}.rules") for folder in FOLDERS)]
+FOLDER_OF = {each.name: family.__name__.split(".")[2] for family in _FAMILIES for each in family.COMPONENTS}
 
 RULES = dict(sorted((rule.id, rule) for book in _RULEBOOKS for rule in vars(book).values() if isinstance(rule, Rule)))
 COMPONENTS: dict[str, Component] = {each.name: each for family in _FAMILIES for each in family.COMPONENTS}

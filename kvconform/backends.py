@@ -14,10 +14,10 @@ from kvconform.adapters.sglang.backend import sglang_backend
 from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.devices import default_device, open_device, simulation
 from kvconform.devices.ascend_operators import StandIns
+from kvconform.optimized.ascend_backend import npu_backend
 from kvconform.optimized.backend import assemble, torch_backend, triton_backend
 from kvconform.optimized.kernels import portable
 from kvconform.optimized.kernels.portable import compressor
-from kvconform.optimized.npu.backend import npu_backend
 from kvconform.reference.backend import REFERENCE
 
 

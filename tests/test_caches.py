@@ -9,10 +9,10 @@ import torch
 
 from kvconform.backends import load_backend
 from kvconform.conformance.catalog import all_cases
-from kvconform.contract.cache_configs import MambaRadixConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
+from kvconform.contract.caches.configs import MambaRadixConfig, RadixConfig, SwaRadixConfig
+from kvconform.contract.caches.requests import OutOfSlotsError
 from kvconform.contract.lifecycle import LifecycleConfig
-from kvconform.contract.requests import OutOfSlotsError
 from kvconform.engine.runner import run
 from kvconform.optimized import lifecycle
 

@@ -13,12 +13,12 @@ import torch
 
 from kvconform import backends
 from kvconform.backends import load_backend
-from kvconform.conformance.ascend import operations as op
-from kvconform.conformance.ascend.components import INDEXED
-from kvconform.conformance.ascend.stories import MLA_SHAPE
 from kvconform.conformance.catalog import all_cases
-from kvconform.conformance.kv_pools import operations as pool_op
-from kvconform.conformance.kv_pools.stories import rows
+from kvconform.conformance.pools import operations as pool_op
+from kvconform.conformance.pools.mla_indexed import operations as op
+from kvconform.conformance.pools.mla_indexed.components import INDEXED
+from kvconform.conformance.pools.mla_indexed.stories import MLA_SHAPE
+from kvconform.conformance.pools.stories import rows
 from kvconform.contract import (
     BackendUnavailableError,
     DsaConfig,
@@ -33,17 +33,17 @@ from kvconform.contract import (
     UnifiedSwaConfig,
 )
 from kvconform.contract.configs import DTYPE_NAMES
-from kvconform.contract.mla_indexed import MlaIndexedConfig
+from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
 from kvconform.devices import counting
 from kvconform.devices.ascend_operators import StandIns
 from kvconform.engine.errors import BrokenRuleError
 from kvconform.engine.runner import run
 from kvconform.engine.shrink import shrink
 from kvconform.fixtures import TRACES
+from kvconform.optimized.ascend_backend import npu_backend
 from kvconform.optimized.kernels import npu
-from kvconform.optimized.mla_indexed.pool import MlaIndexedPool
-from kvconform.optimized.npu.backend import npu_backend
-from kvconform.optimized.npu.pools import AscendMhaPool, AscendMlaPool
+from kvconform.optimized.pools.ascend import AscendMhaPool, AscendMlaPool
+from kvconform.optimized.pools.mla_indexed import MlaIndexedPool
 from kvconform.reference.backend import REFERENCE
 
 CPU = torch.device("cpu")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvconform.backends import load_backend
-from kvconform.contract.dsv4_pool import Dsv4Config
-from kvconform.contract.hisparse import HiSparseDsv4Config
+from kvconform.contract.allocators.hisparse import HiSparseDsv4Config
+from kvconform.contract.pools.dsv4 import Dsv4Config
 
 
 @pytest.mark.parametrize("name", ["reference", "torch"])

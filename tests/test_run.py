@@ -8,10 +8,11 @@ from random import Random
 
 import pytest
 
+from kvconform.conformance.allocators.workload import sample, workload_cases
 from kvconform.conformance.catalog import COMPONENTS, all_cases
-from kvconform.conformance.workload import Request, sample, workload_cases
 from kvconform.engine.runner import run
 from kvconform.reference.backend import REFERENCE
+from kvconform.scheduling.requests import Lengths
 
 STORIES = ("--level", "smoke", "-k", "allocator.token/story or allocator.paged/story/merge")
 
@@ -88,10 +89,10 @@ def test_a_workload_allocates_every_token_of_its_requests(write_lines):
 
 
 def test_a_sample_holds_the_longest_request():
-    requests = [Request(length % 700, 1) for length in range(1000)]
+    requests = [Lengths(length % 700, 1) for length in range(1000)]
     chosen = sample(requests, 20, Random(0))
     assert len(chosen) >= 20
-    assert Request(699, 1) in chosen
+    assert Lengths(699, 1) in chosen
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,15 @@ import pytest
 import torch
 from packaging.version import Version
 
-from kvconform.adapters.sglang import ascend_kernels, ascend_stand_ins, dsa_pools, dsv4_pools, host_pools, kv_pools
+from kvconform.adapters.sglang import ascend_kernels, ascend_stand_ins
+from kvconform.adapters.sglang import pools as kv_pools
+from kvconform.adapters.sglang.pools import dsa as dsa_pools
+from kvconform.adapters.sglang.pools import dsv4 as dsv4_pools
+from kvconform.adapters.sglang.pools import host as host_pools
 from kvconform.contract import MhaConfig
-from kvconform.contract.dsa_pool import DsaConfig
-from kvconform.contract.dsv4_pool import Dsv4KvConfig
-from kvconform.contract.host_pools import HostMhaConfig, HostMlaConfig
+from kvconform.contract.pools.dsa import DsaConfig
+from kvconform.contract.pools.dsv4 import Dsv4KvConfig
+from kvconform.contract.pools.host import HostMhaConfig, HostMlaConfig
 from kvconform.devices import close_simulation, open_device
 from kvconform.devices.ascend_operators import UnpromisedCallError
 from kvconform.engine.errors import UnsupportedError

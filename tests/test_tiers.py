@@ -18,18 +18,18 @@ from msgspec.structs import replace
 
 from kvconform.backends import load_backend
 from kvconform.conformance.processes import Ended, run_apart
-from kvconform.conformance.retraction import cases as retraction_cases
-from kvconform.conformance.stores import cases as store_cases
 from kvconform.conformance.tiers import cases as tier_cases
 from kvconform.conformance.tiers import live
-from kvconform.conformance.tiers.rig import Rig
+from kvconform.conformance.tiers.harness import Harness
+from kvconform.conformance.tiers.retraction import cases as retraction_cases
+from kvconform.conformance.tiers.stores import cases as store_cases
 from kvconform.contract import IllegalCallError, MhaConfig, MlaConfig
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
+from kvconform.contract.caches.requests import Req
 from kvconform.contract.configs import ReqToTokenConfig
-from kvconform.contract.requests import Req
-from kvconform.contract.stores import FileStoreConfig, Scope, StoreConfig
-from kvconform.contract.tier_config import TieredConfig
 from kvconform.contract.tiers import InitLoadBackParams, RankError
+from kvconform.contract.tiers.configs import TieredConfig
+from kvconform.contract.tiers.stores import FileStoreConfig, Scope, StoreConfig
 from kvconform.engine.runner import run
 from kvconform.optimized.tiers import retraction, stores, threads
 from kvconform.optimized.tiers.cache import TieredCache
@@ -46,10 +46,10 @@ TOKENS = list(range(1000, 1040))
 SAMPLE = Path(__file__).parent / "samples" / "page-store-1"
 
 
-def insert(rig, tokens=TOKENS):
-    slots = rig.token_to_kv_pool_allocator.alloc(len(tokens))
-    rig.marks.write(slots.tolist(), rig.marks.of(tokens))
-    rig.insert(InsertParams(RadixKey(tokens), slots))
+def insert(harness, tokens=TOKENS):
+    slots = harness.token_to_kv_pool_allocator.alloc(len(tokens))
+    harness.marks.write(slots.tolist(), harness.marks.of(tokens))
+    harness.insert(InsertParams(RadixKey(tokens), slots))
 
 
 def settle(cache):
@@ -63,17 +63,17 @@ def load_back(cache, tokens=TOKENS):
     return cache.init_load_back(InitLoadBackParams(match.best_match_node))[0]
 
 
-def ids_from_storage(rig):
-    root = rig.match_prefix(MatchPrefixParams(RadixKey([]))).last_host_node
-    assert rig.prefetch_from_storage("r", root, TOKENS)
-    settle(rig)
-    slots = load_back(rig).tolist()
-    rig.wait_for_transfers()
-    return rig.marks.ids(rig.marks.read_all(slots))
+def ids_from_storage(harness):
+    root = harness.match_prefix(MatchPrefixParams(RadixKey([]))).last_host_node
+    assert harness.prefetch_from_storage("r", root, TOKENS)
+    settle(harness)
+    slots = load_back(harness).tolist()
+    harness.wait_for_transfers()
+    return harness.marks.ids(harness.marks.read_all(slots))
 
 
 def on_files(backend, folder, config=CONFIG, **parts):
-    return Rig(backend, config, store=backend.create(FileStoreConfig(), folder=folder), background=None, **parts)
+    return Harness(backend, config, store=backend.create(FileStoreConfig(), folder=folder), background=None, **parts)
 
 
 def _frees_host_pages_in_flight(self, params, original=TieredCache.init_load_back):
@@ -195,8 +195,8 @@ def _die_in_a_backup(backend, folder):
         return os.kill(os.getpid(), signal.SIGKILL) if next(renames, None) is None else rename(*paths)
 
     Path.replace = rename_or_die
-    insert(rig := on_files(backend, folder))
-    settle(rig)
+    insert(harness := on_files(backend, folder))
+    settle(harness)
 
 
 @pytest.mark.parametrize(("writer", "reader"), [(TORCH, REFERENCE), (REFERENCE, TORCH)], ids=["torch", "reference"])
@@ -212,8 +212,8 @@ def test_the_next_process_serves_the_right_pages_after_a_kill(writer, reader, tm
 
 @BOTH
 def test_other_models_layouts_and_ranks_read_no_pages(backend, tmp_path):
-    insert(rig := on_files(backend, tmp_path))
-    settle(rig)
+    insert(harness := on_files(backend, tmp_path))
+    settle(harness)
     assert ids_from_storage(on_files(backend, tmp_path, replace(CONFIG, size=128))) == TOKENS
     others = [
         {"model": "other"},
@@ -229,8 +229,8 @@ def test_version_1_of_the_page_format_opens_and_is_still_written(backend, tmp_pa
     shutil.copytree(SAMPLE, old := tmp_path / "old")
     assert ids_from_storage(on_files(backend, old)) == TOKENS[:12]
 
-    insert(rig := on_files(backend, new := tmp_path / "new"), TOKENS[:12])
-    settle(rig)
+    insert(harness := on_files(backend, new := tmp_path / "new"), TOKENS[:12])
+    settle(harness)
     contents = [{path.relative_to(top): path.read_bytes() for path in top.rglob("*.page")} for top in (SAMPLE, new)]
     assert contents[0] == contents[1]
 
@@ -246,56 +246,56 @@ def test_a_store_whose_folder_has_become_a_file_is_full_and_empty(backend, tmp_p
 @BOTH
 def test_a_retraction_waits_for_the_load_of_its_prefix(backend):
     table = backend.create(ReqToTokenConfig(size=1, max_context_len=64))
-    insert(rig := Rig(backend, CONFIG, req_to_token_pool=table))
-    settle(rig)
-    rig.evict(EvictParams(64))
-    rig.marks.write(list(range(68)), rig.marks.of([0] * 68))
-    rig.work.hold(["loads"])
-    slots, req = load_back(rig), Req([*TOKENS, 7], [])
+    insert(harness := Harness(backend, CONFIG, req_to_token_pool=table))
+    settle(harness)
+    harness.evict(EvictParams(64))
+    harness.marks.write(list(range(68)), harness.marks.of([0] * 68))
+    harness.work.hold(["loads"])
+    slots, req = load_back(harness), Req([*TOKENS, 7], [])
     table.alloc([req])
     table.write((req.kv.req_pool_idx, slice(0, 40)), slots)
     req.kv.kv_committed_len = req.kv.kv_allocated_len = 40
 
-    rig.retraction_restore(req, backup := rig.retraction_backup(req))
-    assert rig.marks.ids(rig.marks.read_all(slots.tolist())) == TOKENS
+    harness.retraction_restore(req, backup := harness.retraction_backup(req))
+    assert harness.marks.ids(harness.marks.read_all(slots.tolist())) == TOKENS
     with pytest.raises(IllegalCallError, match="backup"):
-        rig.retraction_discard(backup)
+        harness.retraction_discard(backup)
 
 
 def test_a_getter_on_another_thread_returns_with_its_own_layer(monkeypatch):
-    insert(rig := Rig(TORCH, CONFIG, background=None))
-    settle(rig)
-    rig.evict(EvictParams(64))
-    second_layer, load = threading.Event(), rig.host_pool.load_to_device_per_layer
+    insert(harness := Harness(TORCH, CONFIG, background=None))
+    settle(harness)
+    harness.evict(EvictParams(64))
+    second_layer, load = threading.Event(), harness.host_pool.load_to_device_per_layer
     monkeypatch.setattr(
-        rig.host_pool, "load_to_device_per_layer", lambda *args: (args[-1] and second_layer.wait(60), load(*args))
+        harness.host_pool, "load_to_device_per_layer", lambda *args: (args[-1] and second_layer.wait(60), load(*args))
     )
-    load_back(rig)
+    load_back(harness)
     with ThreadPoolExecutor(1) as model:
-        first, second = (model.submit(rig.host_pool.device_pool.get_key_buffer, layer) for layer in (0, 1))
+        first, second = (model.submit(harness.host_pool.device_pool.get_key_buffer, layer) for layer in (0, 1))
         first.result(60)
-        assert (second.done(), rig.queue_lengths()["loads"]) == (False, 0)
+        assert (second.done(), harness.queue_lengths()["loads"]) == (False, 0)
         second_layer.set()
         second.result(60)
-    assert rig.queue_lengths()["loads"] == 1
+    assert harness.queue_lengths()["loads"] == 1
 
 
 def test_a_failed_copy_is_raised_by_the_poll(monkeypatch):
-    rig = Rig(TORCH, CONFIG, background=None)
-    monkeypatch.setattr(rig.host_pool, "backup_from_device_all_layer", lambda *_: 1 / 0)
-    insert(rig)
-    while not rig.queue_lengths()["writes"]:
+    harness = Harness(TORCH, CONFIG, background=None)
+    monkeypatch.setattr(harness.host_pool, "backup_from_device_all_layer", lambda *_: 1 / 0)
+    insert(harness)
+    while not harness.queue_lengths()["writes"]:
         time.sleep(0.01)
     with pytest.raises(ZeroDivisionError):
-        rig.check_hicache_events()
+        harness.check_hicache_events()
 
 
 def test_the_threads_end_with_their_cache():
     before = set(threading.enumerate())
-    insert(rig := Rig(TORCH, CONFIG, background=None))
-    settle(rig)
+    insert(harness := Harness(TORCH, CONFIG, background=None))
+    settle(harness)
     started = set(threading.enumerate()) - before
-    del rig
+    del harness
     gc.collect()
     for thread in started:
         thread.join(30)
@@ -323,11 +323,11 @@ def test_a_copy_stream_follows_the_callers_stream_and_is_waited_for(monkeypatch)
 
 def test_a_deep_chain_needs_no_recursion():
     config = replace(CONFIG, page_size=1, size=1500, host_size=1500, write_policy="write_back")
-    insert(rig := Rig(TORCH, config), tokens := list(range(1500)))
+    insert(harness := Harness(TORCH, config), tokens := list(range(1500)))
     for length in range(1499, 0, -1):
-        rig.match_prefix(MatchPrefixParams(RadixKey(tokens[:length])))
-    rig.evict(EvictParams(1500))
-    assert len(rig.disk.pages) == len(load_back(rig, tokens)) == 1500
+        harness.match_prefix(MatchPrefixParams(RadixKey(tokens[:length])))
+    harness.evict(EvictParams(1500))
+    assert len(harness.disk.pages) == len(load_back(harness, tokens)) == 1500
 
 
 @pytest.mark.parametrize(

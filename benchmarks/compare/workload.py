@@ -9,10 +9,10 @@ from kvconform.benchmarks.compare.session import Session
 from kvconform.benchmarks.job import WrongResultError
 from kvconform.benchmarks.jobs.workloads import PAGE, whole_pages
 from kvconform.benchmarks.timing import clock, waiter
-from kvconform.conformance.lifecycle.mooncake import Request, read_requests, synthetic_requests
-from kvconform.conformance.lifecycle.replay import prefill
-from kvconform.contract.cache_configs import RadixConfig
+from kvconform.contract.caches.configs import RadixConfig
 from kvconform.engine.errors import BadInputError
+from kvconform.scheduling.requests import Request, read_requests, synthetic_requests
+from kvconform.workload import prefill
 
 POOL_POWER = 23
 _SYNTHETIC_REQUESTS = 6000

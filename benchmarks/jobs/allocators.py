@@ -10,10 +10,10 @@ from torch import Tensor
 from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.benchmarks.jobs.inputs import lengths
 from kvconform.contract import Backend, PagedConfig, SwaConfig, TokenConfig
+from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
+from kvconform.contract.allocators.mamba import MambaConfig
+from kvconform.contract.allocators.unified import UnifiedSwaConfig
 from kvconform.contract.configs import AllocatorConfig
-from kvconform.contract.hisparse import HiSparseConfig, HiSparseDsv4Config
-from kvconform.contract.mamba import MambaConfig
-from kvconform.contract.unified import UnifiedSwaConfig
 
 Sized = Callable[[int], AllocatorConfig]
 """From a number of requests to a config with room for them."""

@@ -10,10 +10,10 @@ import torch
 
 from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.contract import Backend
-from kvconform.contract.cache_configs import CacheConfig, MambaRadixConfig, PageHashConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.caches.configs import CacheConfig, MambaRadixConfig, PageHashConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.tiers import InitLoadBackParams
+from kvconform.contract.tiers.configs import TieredConfig
 
 PAGE, KEY_TOKENS = 64, 1024
 

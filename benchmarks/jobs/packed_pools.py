@@ -12,8 +12,8 @@ from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.benchmarks.jobs.inputs import floats, lengths, scattered_slots
 from kvconform.benchmarks.jobs.pools import cold
 from kvconform.contract import Backend
-from kvconform.contract.dsa_pool import DsaConfig
-from kvconform.contract.dsv4_pool import Dsv4KvConfig, PackedRows
+from kvconform.contract.pools.dsa import DsaConfig
+from kvconform.contract.pools.dsv4 import Dsv4KvConfig, PackedRows
 from kvconform.engine.tensors import bits
 
 DSA_PAGE, V4_PAGE = 64, 256

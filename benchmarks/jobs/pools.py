@@ -14,7 +14,7 @@ from kvconform.benchmarks.jobs.inputs import floats, scattered_slots
 from kvconform.benchmarks.timing import cache_sweep
 from kvconform.contract import Backend, MhaConfig, MlaConfig
 from kvconform.contract.configs import KvPoolConfig
-from kvconform.contract.host_pools import HostMhaConfig, HostMlaConfig
+from kvconform.contract.pools.host import HostMhaConfig, HostMlaConfig
 from kvconform.engine.tensors import bits
 
 PAGE = 16

@@ -9,8 +9,8 @@ from kvconform.adapters.sglang.part import real
 from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.benchmarks.jobs.inputs import lengths, scattered_slots
 from kvconform.contract import Backend, ReqToTokenConfig
-from kvconform.contract.mamba import HybridReqToTokenConfig
-from kvconform.contract.requests import Req, ReqKv
+from kvconform.contract.caches.requests import Req, ReqKv
+from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
 
 CONTEXT = 2048
 

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from itertools import islice
 
 from kvconform.benchmarks.job import Job, Trial, create, require
-from kvconform.conformance.lifecycle.mooncake import Request, synthetic_requests
-from kvconform.conformance.lifecycle.replay import prefill, serve
 from kvconform.contract import Backend
-from kvconform.contract.cache_configs import RadixConfig
+from kvconform.contract.caches.configs import RadixConfig
 from kvconform.contract.lifecycle import LifecycleConfig
+from kvconform.scheduling.requests import Request, synthetic_requests
+from kvconform.workload import prefill, serve
 
 PAGE, LONGEST = 64, 8192
 

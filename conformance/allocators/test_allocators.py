@@ -1,16 +1,6 @@
 import pytest
 
 
-@pytest.mark.component("allocator.token")
-def test_token(conforms, backend, case):
-    conforms(backend, case)
-
-
-@pytest.mark.component("allocator.paged")
-def test_paged(conforms, backend, case):
-    conforms(backend, case)
-
-
-@pytest.mark.component("allocator.swa")
-def test_swa(conforms, backend, case):
+@pytest.mark.folder("allocators")
+def test_cases(conforms, backend, case):
     conforms(backend, case)

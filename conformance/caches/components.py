@@ -6,7 +6,7 @@ from kvconform.conformance.caches import operations as op
 from kvconform.conformance.caches.invariants import CacheInvariants
 from kvconform.conformance.caches.observations import check_pool_sizes, observe_sizes, observe_tree
 from kvconform.contract import Backend
-from kvconform.contract.cache_configs import ChunkConfig, MambaRadixConfig, RadixConfig, SwaRadixConfig
+from kvconform.contract.caches.configs import ChunkConfig, MambaRadixConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
 from kvconform.engine.scenario import Level

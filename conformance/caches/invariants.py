@@ -6,7 +6,7 @@ from typing import Any
 
 from kvconform.conformance.caches import operations as op
 from kvconform.conformance.caches import rules
-from kvconform.contract.cache_configs import CacheConfig
+from kvconform.contract.caches.configs import CacheConfig
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import expect
 from kvconform.engine.values import Value

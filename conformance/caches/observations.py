@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kvconform.contract.cache_configs import CacheConfig
 from kvconform.contract.caches import NodeInfo
+from kvconform.contract.caches.configs import CacheConfig
 from kvconform.engine.errors import BadInputError
 from kvconform.engine.values import Value
 

@@ -10,7 +10,7 @@ import msgspec
 from torch import Tensor
 
 from kvconform.conformance.caches import rules
-from kvconform.conformance.caches.memory import tensor_bytes
+from kvconform.conformance.caches.tensor_memory import tensor_bytes
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import (
     EvictParams,

@@ -9,8 +9,8 @@ from typing import Any
 
 from kvconform.conformance.caches import rules
 from kvconform.contract import Backend
-from kvconform.contract.cache_configs import PageHashConfig
 from kvconform.contract.caches import PageHasher
+from kvconform.contract.caches.configs import PageHashConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
 from kvconform.engine.context import Context

@@ -7,7 +7,7 @@ from msgspec import UNSET
 
 from kvconform.conformance.caches import operations as op
 from kvconform.conformance.caches.components import CHUNK, MAMBA_RADIX, RADIX, SWA_RADIX
-from kvconform.contract.cache_configs import ChunkConfig, MambaRadixConfig, RadixConfig, SwaRadixConfig
+from kvconform.contract.caches.configs import ChunkConfig, MambaRadixConfig, RadixConfig, SwaRadixConfig
 from kvconform.engine.component import Operation
 from kvconform.engine.scenario import Call, Case, Level, Scenario
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvconform.conformance.caches import moves
 from kvconform.conformance.caches.components import CHUNK, MAMBA_RADIX, RADIX, SWA_RADIX
-from kvconform.contract.cache_configs import EVICTION_POLICIES
+from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Case, Level, Move, Scenario

@@ -6,11 +6,11 @@ from kvconform.conformance.caches.observations import check_pool_sizes, observe_
 from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.lifecycle import rules
 from kvconform.conformance.lifecycle.invariants import LifecycleInvariants
-from kvconform.conformance.lifecycle.marks import WINDOW
+from kvconform.conformance.lifecycle.prefix_kv import WINDOW
 from kvconform.conformance.lifecycle.server import Server
 from kvconform.contract import Backend
+from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import LifecycleConfig
-from kvconform.contract.requests import Req
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
 from kvconform.engine.errors import BadInputError

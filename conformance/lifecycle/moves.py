@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from kvconform.conformance.lifecycle import operations as op
-from kvconform.conformance.lifecycle.scheduler import Job, Policy, Scheduler
 from kvconform.engine.scenario import Move, Session
+from kvconform.scheduling.scheduler import Job, Policy, Scheduler
 
 
 class Arrive(Move, frozen=True):
@@ -26,14 +26,14 @@ class Arrive(Move, frozen=True):
         tokens = [1000 * self.topic + at % 7 + 10 * (self.variant + 1) * (at >= self.shared) for at in range(length)]
         if prompt_len := min(self.prompt_len, length):
             job = Job(f"r{scheduler.arrivals}", tokens, prompt_len, not self.skips_tree, self.reasons)
-            scheduler.submit(session, job, extra_key=self.extra_key, priority=self.priority)
+            scheduler.submit(op.Calls(session), job, extra_key=self.extra_key, priority=self.priority)
 
 
 class Tick(Move, frozen=True):
     policy: Policy = Policy()
 
     def play(self, session: Session) -> None:
-        session.memory(Scheduler).step(session, self.policy)
+        session.memory(Scheduler).step(op.Calls(session), self.policy)
 
 
 class Abort(Move, frozen=True):
@@ -43,7 +43,7 @@ class Abort(Move, frozen=True):
     def play(self, session: Session) -> None:
         scheduler = session.memory(Scheduler)
         if jobs := [*scheduler.active, *scheduler.waiting]:
-            scheduler.abort(session, jobs[self.which % len(jobs)], self.keep)
+            scheduler.abort(op.Calls(session), jobs[self.which % len(jobs)], self.keep)
 
 
 class Retract(Move, frozen=True):
@@ -55,7 +55,7 @@ class Retract(Move, frozen=True):
     def play(self, session: Session) -> None:
         scheduler = session.memory(Scheduler)
         if scheduler.active:
-            scheduler.retract(session, scheduler.active[self.which % len(scheduler.active)], self.back_up)
+            scheduler.retract(op.Calls(session), scheduler.active[self.which % len(scheduler.active)], self.back_up)
 
 
 class Inspect(Move, frozen=True):
@@ -72,7 +72,7 @@ class Drain:
     def play(self, session: Session) -> None:
         scheduler, config = session.memory(Scheduler), session.config
         for job in [*scheduler.active, *scheduler.waiting]:
-            scheduler.abort(session, job, keep=True)
+            scheduler.abort(op.Calls(session), job, keep=True)
         session.call(op.MakeRoom(max(config.size, config.size_swa or 0)))
         Arrive(min(config.size, config.size_swa or config.size) - 2 * config.page_size * config.unified).play(session)
         Tick().play(session)

@@ -2,17 +2,17 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from kvconform.conformance.caches.operations import slots_of
 from kvconform.conformance.lifecycle import rules
-from kvconform.conformance.lifecycle.marks import FULL, WINDOW, token_of
+from kvconform.conformance.lifecycle.prefix_kv import FULL, WINDOW, token_of
 from kvconform.conformance.lifecycle.server import Server, num_tokens
 from kvconform.contract import IllegalCallError
-from kvconform.contract.requests import OutOfSlotsError, Req
-from kvconform.engine.component import Int, Operation
+from kvconform.contract.caches.requests import OutOfSlotsError, Req
+from kvconform.engine.component import Int, Operation, State
 from kvconform.engine.context import Context
 from kvconform.engine.errors import BadInputError
 from kvconform.engine.values import Value
@@ -223,11 +223,14 @@ class GroupBegin(Operation, frozen=True):
     op, rule = "free_group_begin", rules.RELEASE
 
     def run(self, subject: Server, context: Context) -> None:
-        getattr(subject.allocator, self.op)()
+        subject.allocator.free_group_begin()
 
 
-class GroupEnd(GroupBegin, frozen=True):
-    op = "free_group_end"
+class GroupEnd(Operation, frozen=True):
+    op, rule = "free_group_end", rules.RELEASE
+
+    def run(self, subject: Server, context: Context) -> None:
+        subject.allocator.free_group_end()
 
 
 class ReadKv(OnRequest, frozen=True):
@@ -288,3 +291,18 @@ ALL: list[type[Operation]] = [
     *(NewRequest, Admit, Extend, Decode, SpecDecode, CheckDecodeMem, CacheUnfinished, Slide, MakeRoom, Release),
     *(FreeRowSegments, GroupBegin, GroupEnd, ReadKv, PageInfo, Backup, Restore, Discard),
 ]
+_BY_NAME = {each.op: each for each in ALL}
+
+
+class Calls:
+    """Gives a scheduler its stack: each call becomes an operation on `session`."""
+
+    def __init__(self, session: Any) -> None:
+        self._session, self.config = session, session.config
+
+    @property
+    def state(self) -> State:
+        return cast(State, self._session.state)
+
+    def call(self, op: str, /, *args: Any, name: str | None = None, **fields: Any) -> Value:
+        return self._session.call(_BY_NAME[op](*args, **fields), name)

@@ -7,11 +7,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from kvconform.conformance.lifecycle.marks import FULL, WINDOW, BufferStore, Marks, PoolStore, Store
+from kvconform.conformance.lifecycle.prefix_kv import FULL, WINDOW, BufferStore, Marks, PoolStore, Store
 from kvconform.contract import Backend
+from kvconform.contract.allocators.unified import UnifiedSwaConfig
+from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import Lifecycle, LifecycleConfig
-from kvconform.contract.requests import Req
-from kvconform.contract.unified import UnifiedSwaConfig
 from kvconform.engine.errors import BadInputError
 
 SIDE_NAMES = ("full", "window")

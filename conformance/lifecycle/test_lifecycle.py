@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.component("lifecycle")
-def test_lifecycle(conforms, backend, case):
+@pytest.mark.folder("lifecycle")
+def test_cases(conforms, backend, case):
     conforms(backend, case)

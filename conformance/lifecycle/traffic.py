@@ -7,10 +7,10 @@ from typing import Any
 
 from kvconform.conformance.lifecycle import moves
 from kvconform.conformance.lifecycle.components import LIFECYCLE
-from kvconform.conformance.lifecycle.scheduler import Policy
-from kvconform.contract.cache_configs import EVICTION_POLICIES
+from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.engine.scenario import Case, Level, Move, Scenario
+from kvconform.scheduling.scheduler import Policy
 
 _WINDOW = {"page_size": 4, "window": True}
 _MAMBA = {"page_size": 1, "mamba_size": 6}

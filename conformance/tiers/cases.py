@@ -12,9 +12,9 @@ from kvconform.conformance.tiers import host_stories, live, storage_stories, tra
 from kvconform.conformance.tiers import operations as op
 from kvconform.conformance.tiers.components import TieredComponent
 from kvconform.conformance.tiers.moves import Do
-from kvconform.conformance.tiers.telling import A, B, evict, match, poll, put, run, with_storage
+from kvconform.conformance.tiers.story_steps import A, B, evict, match, poll, put, run, with_storage
 from kvconform.conformance.tiers.traffic import FIRST_RULES, small_config
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.engine.component import Operation
 from kvconform.engine.scenario import Call, Case, Level, Scenario
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvconform.conformance.caches.observations import check_pool_sizes, observe_sizes
-from kvconform.conformance.host_pools.components import HOST_MHA
-from kvconform.conformance.kv_pools.fields import FieldComponent, Fields
+from kvconform.conformance.pools.fields import FieldComponent, Fields
+from kvconform.conformance.pools.host.components import HOST_MHA
 from kvconform.conformance.tiers import rules
+from kvconform.conformance.tiers.harness import Harness
 from kvconform.conformance.tiers.invariants import TierInvariants
-from kvconform.conformance.tiers.rig import Rig
 from kvconform.contract import Backend
 from kvconform.contract.rules import Rule
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.engine.component import Invariants, Operation, State
 from kvconform.engine.values import Value
 
@@ -27,21 +27,21 @@ _RULES = {
 class TieredComponent(FieldComponent):
     shows_free_order = True
 
-    def __init__(self, operations: Sequence[type[Operation]], make_rig: Callable[..., Rig] = Rig) -> None:
+    def __init__(self, operations: Sequence[type[Operation]], make_harness: Callable[..., Harness] = Harness) -> None:
         super().__init__(TieredConfig, operations)
-        self._make_rig = make_rig
+        self._make_harness = make_harness
 
     def check_size(self, config: Any) -> None:
         check_pool_sizes(config)
         HOST_MHA.check_size(config.host_pool())
 
-    def build(self, backend: Backend, config: Any) -> Rig:
-        return self._make_rig(backend, config)
+    def build(self, backend: Backend, config: Any) -> Harness:
+        return self._make_harness(backend, config)
 
-    def fields(self, subject: Rig, config: Any) -> Fields:
+    def fields(self, subject: Harness, config: Any) -> Fields:
         return {} if subject.threaded else subject.fields
 
-    def facts(self, subject: Rig, config: Any) -> State:
+    def facts(self, subject: Harness, config: Any) -> State:
         state: dict[str, Value] = observe_sizes(subject.cache, config)
         state["host_available_size"] = subject.host_pool.available_size()
         state["queues"] = subject.queue_lengths()
@@ -68,9 +68,11 @@ class TieredComponent(FieldComponent):
         return rules.CONTENT if holds_kv else _RULES.get(observation, operation.rule)
 
 
-def _observe_tree(rig: Rig, config: TieredConfig) -> list[dict[str, Value]]:
+def _observe_tree(harness: Harness, config: TieredConfig) -> list[dict[str, Value]]:
     """By first slot. Host-only nodes come last, by first host slot."""
     names = ["start", "slots", "locks", "host_slots", "host_locks"]
     names += ["stored"] if config.store_rule == "later_hit" else []
-    nodes = sorted(rig.describe_tiers(), key=lambda node: (not node.slots, (node.slots or node.host_slots or [])[:1]))
+    nodes = sorted(
+        harness.describe_tiers(), key=lambda node: (not node.slots, (node.slots or node.host_slots or [])[:1])
+    )
     return [{name: getattr(node, name) for name in names} for node in nodes]

@@ -2,7 +2,7 @@
 
 from kvconform.conformance.caches import operations as base
 from kvconform.conformance.tiers import operations as op
-from kvconform.conformance.tiers.telling import (
+from kvconform.conformance.tiers.story_steps import (
     A,
     B,
     Story,

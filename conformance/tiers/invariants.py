@@ -6,7 +6,7 @@ from kvconform.conformance.caches import operations as base
 from kvconform.conformance.caches.invariants import CacheInvariants, pages_of
 from kvconform.conformance.tiers import operations as op
 from kvconform.conformance.tiers import rules
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import expect
 from kvconform.engine.values import Value

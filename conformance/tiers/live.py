@@ -24,12 +24,12 @@ from kvconform.conformance.processes import Ended, run_apart
 from kvconform.conformance.tiers import moves, rules
 from kvconform.conformance.tiers import operations as op
 from kvconform.conformance.tiers.components import TieredComponent
-from kvconform.conformance.tiers.rig import Rig
+from kvconform.conformance.tiers.harness import Harness
 from kvconform.conformance.tiers.traffic import Traffic
 from kvconform.contract import Backend
 from kvconform.contract.rules import NO_CRASH
-from kvconform.contract.stores import FileStoreConfig
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.tiers.configs import TieredConfig
+from kvconform.contract.tiers.stores import FileStoreConfig
 from kvconform.devices import device_label
 from kvconform.engine.component import Operation
 from kvconform.engine.context import Context
@@ -43,7 +43,7 @@ Moves = Annotated[int, msgspec.Meta(ge=0, le=10_000)]
 
 
 def run_alone(backend: Backend, config: TieredConfig, steps: Sequence[Step], **real: Any) -> Failure | None:
-    scenario = Scenario(TieredComponent(op.ALL, partial(Rig, **real)), config, steps, order="any")
+    scenario = Scenario(TieredComponent(op.ALL, partial(Harness, **real)), config, steps, order="any")
     return contextvars.copy_context().run(run, scenario, backend, backend).failure
 
 
@@ -54,7 +54,7 @@ class Stress(Operation, frozen=True):
     seed: int
     moves: Moves
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         backend, config = subject.backend, context.config
         traffic = Traffic(Random(self.seed), config)
         round_trips = [
@@ -136,7 +136,7 @@ class TwoRanks(Operation, frozen=True):
         fewer = rank * (config.host_size // config.page_size // 4) * config.page_size
         return msgspec.structs.replace(config, host_size=config.host_size - fewer), [*steps, moves.Drain()]
 
-    def run(self, subject: Rig, context: Context) -> Value:
+    def run(self, subject: Harness, context: Context) -> Value:
         failures, trees = zip(*_two_ranks(subject.backend, partial(self._plan, context.config)), strict=True)
         for number, (first, second) in enumerate(zip(*trees, strict=False), start=1):
             expect(rules.RANKS, f"rank 1's tree beside rank 0's, after step {number}", first, second)
@@ -153,7 +153,7 @@ class SkipCollective(Operation, frozen=True):
 
     op, rule = "skip_collective", rules.SKIPPED
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         steps: list[Step] = [moves.Do(op.CheckEvents()), moves.Serve([0]), moves.Do(op.CheckEvents())]
         outcomes = _two_ranks(subject.backend, lambda rank: (context.config, steps[rank:]))
         failure = outcomes[0][0]

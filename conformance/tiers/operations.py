@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from kvconform.conformance.caches import operations as base
 from kvconform.conformance.tiers import rules
-from kvconform.conformance.tiers.rig import Rig
+from kvconform.conformance.tiers.harness import Harness
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import MatchPrefixParams
 from kvconform.contract.tiers import InitLoadBackParams, Lane
@@ -31,8 +31,8 @@ class NamedMatch(base.NamedNode):
     host_hit_length: int = 0
 
 
-def _check_slots(slots: list[int], rig: Rig) -> None:
-    if wrong := [slot for slot in slots if not 0 <= slot < rig.marks.num_slots]:
+def _check_slots(slots: list[int], harness: Harness) -> None:
+    if wrong := [slot for slot in slots if not 0 <= slot < harness.marks.num_slots]:
         raise IllegalCallError(f"slot {wrong[0]} is outside the device pool")
 
 
@@ -85,7 +85,7 @@ class ReadKv(Operation, frozen=True):
     indices: list[Int]
     layers: Annotated[int, Meta(ge=1)] | None = None
 
-    def run(self, subject: Rig, context: Context) -> Value:
+    def run(self, subject: Harness, context: Context) -> Value:
         _check_slots(self.indices, subject)
         rows, config = [], context.config
         for layer in range(config.layer_num)[: self.layers or None]:
@@ -106,7 +106,7 @@ class EvictHost(Operation, frozen=True):
     op, rule, returns = "evict_host", rules.EVICT_HOST, True
     num_tokens: Int
 
-    def run(self, subject: Rig, context: Context) -> Value:
+    def run(self, subject: Harness, context: Context) -> Value:
         return subject.evict_host(self.num_tokens)
 
 
@@ -114,7 +114,7 @@ class LoadBack(Operation, frozen=True):
     op, rule, returns = "load_back", rules.LOAD, True
     node: str
 
-    def run(self, subject: Rig, context: Context) -> Value:
+    def run(self, subject: Harness, context: Context) -> Value:
         match = base.named(context, self.node, NamedMatch, "match")
         slots, node = subject.init_load_back(InitLoadBackParams(match.deepest, match.host_hit_length))
         context.keep(NamedMatch(node, node))
@@ -127,7 +127,7 @@ class CheckEvents(Operation, frozen=True):
     op, rule = "check_hicache_events", rules.EVENTS
     peer: dict[QueueName, Count] | None = None
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         standing = subject.peer.values
         subject.peer.values = {**standing, **{str(name): length for name, length in (self.peer or {}).items()}}
         subject.check_hicache_events()
@@ -140,7 +140,7 @@ class Prefetch(base.OnKey, frozen=True):
     node: str
     tokens: list[Annotated[int, Int64]]
 
-    def run(self, subject: Rig, context: Context) -> Value:
+    def run(self, subject: Harness, context: Context) -> Value:
         anchor = base.named(context, self.node, NamedMatch, "match").deepest
         with self.key(self.tokens) as key:
             namespace = {"extra_key": key.extra_key, "cache_salt": key.cache_salt}
@@ -151,7 +151,7 @@ class CheckProgress(Operation, frozen=True):
     op, rule, returns = "check_prefetch_progress", rules.STOP, True
     rid: str
 
-    def run(self, subject: Rig, context: Context) -> Value:
+    def run(self, subject: Harness, context: Context) -> Value:
         done = subject.check_prefetch_progress(self.rid)
         return {"done": done, "loaded": subject.pop_prefetch_loaded_tokens(self.rid) if done else 0}
 
@@ -160,14 +160,14 @@ class Abort(Operation, frozen=True):
     op, rule = "release_aborted_request", rules.STOP
     rid: str
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         subject.release_aborted_request(self.rid)
 
 
 class WaitForTransfers(Operation, frozen=True):
     op, rule = "wait_for_transfers", rules.BACKGROUND
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         subject.wait_for_transfers()
 
 
@@ -176,7 +176,7 @@ class Reset(Operation, frozen=True):
 
     op, rule = "reset", rules.RESET
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         subject.reset()
         subject.token_to_kv_pool_allocator.clear()
 
@@ -185,7 +185,7 @@ class AdvanceClock(Operation, frozen=True):
     op, rule = "advance_clock", rules.STOP
     seconds: Annotated[float, Meta(ge=0, le=1e9)]
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         subject.now += self.seconds
 
 
@@ -195,7 +195,7 @@ class Hold(Operation, frozen=True):
     op, rule = "hold", rules.BACKGROUND
     lanes: list[Lane]
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         subject.work.hold(self.lanes)
 
 
@@ -204,7 +204,7 @@ class Finish(Operation, frozen=True):
     lane: Lane
     jobs: Count = 1
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         subject.work.finish(self.lane, self.jobs)
 
 
@@ -214,7 +214,7 @@ class SetPeer(Operation, frozen=True):
     op, rule = "set_peer", rules.RANKS
     values: dict[Topic, Count]
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         for name in ("host_room", "device_room", "stored", "found", "completed"):
             if self.values.get(name, 0) % context.config.page_size:
                 raise BadInputError(f"the peer's {name} is not a whole number of pages")
@@ -228,7 +228,7 @@ class SetStorage(Operation, frozen=True):
     room: Count | None = None
     failing: bool = False
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         subject.disk.room, subject.disk.failing = self.room, self.failing
 
 
@@ -239,7 +239,7 @@ class StorageDrop(Operation, frozen=True):
     hash: str
     torn: bool = False
 
-    def run(self, subject: Rig, context: Context) -> None:
+    def run(self, subject: Harness, context: Context) -> None:
         pages = subject.disk.pages
         for place in [place for place in pages if place[1] == self.hash.lower()]:
             page = pages.pop(place)
@@ -250,7 +250,7 @@ class StorageDrop(Operation, frozen=True):
 class StorageKeys(Operation, frozen=True):
     op, rule, returns = "storage_keys", rules.STORED, True
 
-    def run(self, subject: Rig, context: Context) -> Value:
+    def run(self, subject: Harness, context: Context) -> Value:
         return sorted(key for _, key in subject.disk.pages)
 
 

@@ -52,3 +52,26 @@ RANKS = Rule(
 )
 SKIPPED = Rule("tiers.skipped-collective", "A collective that another rank skips raises RankError, and does not hang.")
 THREADS = Rule("tiers.threads", "On its own threads and streams, a cache keeps every invariant.")
+
+# The page stores
+STORE_LEADING_PAGES = Rule(
+    "store.leading-pages",
+    "A lookup or a read gives the pages before the first missing one, with the bytes last stored in that scope.",
+)
+STORE_WRITE = Rule("store.write", "A write stores the leading pages and counts them. A full disk is no error.")
+STORE_KEYS = Rule("store.keys", "A scope lists the keys that were stored in it and not removed, and no others.")
+STORE_THREADS = Rule("store.threads", "While threads write, read and remove the same keys, each page served is whole.")
+STORE_DURABLE = Rule("store.durable", "A new store on the same folder has every page that the last one stored.")
+STORE_DAMAGE_IS_A_MISS = Rule(
+    "store.damage-is-a-miss", "A torn or corrupt page is a miss, never wrong data, and leaves the store."
+)
+STORE_ATOMIC = Rule(
+    "store.atomic", "A process that is killed in a write leaves no part of that page, and all earlier pages."
+)
+
+# Retraction to a host pool
+RETRACTION_HOST_SLOTS = Rule(
+    "retraction.host-slots",
+    "A backup holds whole host pages for the saved positions and for their last window, until it is restored or "
+    "discarded. One that does not fit gives false and holds nothing.",
+)

@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kvconform.contract.stores import Scope
 from kvconform.contract.tiers import LANES, Lane
+from kvconform.contract.tiers.stores import Scope
 
 
 class HeldJob:

@@ -1,7 +1,7 @@
 """Stories of backups and prefetches."""
 
 from kvconform.conformance.tiers import operations as op
-from kvconform.conformance.tiers.telling import (
+from kvconform.conformance.tiers.story_steps import (
     A,
     B,
     Story,

@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.component("cache.tiered")
-def test_tiered(conforms, backend, case):
+@pytest.mark.folder("tiers")
+def test_cases(conforms, backend, case):
     conforms(backend, case)

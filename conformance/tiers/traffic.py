@@ -8,9 +8,9 @@ from typing import Any
 from kvconform.conformance.tiers import moves
 from kvconform.conformance.tiers import operations as op
 from kvconform.conformance.tiers.moves import Do
-from kvconform.contract.cache_configs import EVICTION_POLICIES
-from kvconform.contract.tier_config import OPTIONS, POLICIES, TieredConfig
+from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.tiers import LANES
+from kvconform.contract.tiers.configs import OPTIONS, POLICIES, TieredConfig
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Case, Level, Move, Scenario
 

@@ -10,16 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvconform.backends import load_backend
-from kvconform.conformance.lifecycle.mooncake import read_requests, synthetic_requests
-from kvconform.conformance.lifecycle.replay import Figures, prefill_only, serve
-from kvconform.conformance.workload import MAX_REQUEST_TOKENS
 from kvconform.contract import Backend, BackendUnavailableError
-from kvconform.contract.cache_configs import CacheConfig, RadixConfig
+from kvconform.contract.caches.configs import CacheConfig, RadixConfig
 from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.contract.profiles import with_profile
 from kvconform.devices import device_label
 from kvconform.engine.errors import BadInputError, BrokenRuleError
 from kvconform.reference.backend import REFERENCE
+from kvconform.scheduling.requests import MAX_REQUEST_TOKENS, read_requests, synthetic_requests
+from kvconform.workload import Figures, prefill_only, serve
 
 DONE, DIFFERENCE, BAD_INPUT = 0, 1, 2
 FORMAT = "kvconform-workload/1"

@@ -26,6 +26,8 @@ from kvconform.engine.values import Value, difference, to_host, within
 T = TypeVar("T")
 
 _EVERY_CALL = (rules.COMPLETES, rules.SIGNATURE, rules.INPUTS_UNCHANGED, rules.NO_CRASH, rules.IN_TIME)
+_CALLERS = ("kvconform.conformance.", "kvconform.adapters.")
+"""The packages whose code calls a candidate. No port can have a module in them, wherever its files lie."""
 _WRONG_ARGUMENTS = re.compile(r"[\w.<>]+\(\) (missing \d+ required|takes |got an unexpected|got multiple)")
 
 
@@ -250,9 +252,9 @@ def _check_refusal(result: Value, before: State, after: State) -> None:
 
 
 def _raised(error: Exception) -> BrokenRuleError:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
     message = " ".join(str(error).split())[:300]
-    if Path(frame.filename).parent.parent.name in ("conformance", "adapters"):  # It never reached the candidate.
+    if str(frame.f_globals.get("__name__")).startswith(_CALLERS):  # The call never reached the candidate.
         if isinstance(error, TypeError) and _WRONG_ARGUMENTS.match(message):
             return BrokenRuleError(
                 rules.SIGNATURE, Difference(message.partition("(")[0], "SGLang's signature", message)
@@ -260,5 +262,5 @@ def _raised(error: Exception) -> BrokenRuleError:
         if isinstance(error, AttributeError) and error.name:
             method = f"{type(error.obj).__name__}.{error.name}"
             return BrokenRuleError(rules.SIGNATURE, Difference(method, "a member of that name", message))
-    where = f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}"
+    where = f"{Path(frame.f_code.co_filename).name}:{line}, in {frame.f_code.co_name}"
     return BrokenRuleError(rules.COMPLETES, Difference(where, "no error", f"{type(error).__name__}: {message}"))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator
 import msgspec
 import pytest
 
+from kvconform.conformance.catalog import FOLDER_OF
 from kvconform.engine.scenario import Case
 from kvconform.options import add_run_options
 from kvconform.plugin.suite import Suite
@@ -25,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "component(name): runs this component's conformance cases")
+    config.addinivalue_line("markers", "folder(name): runs the conformance cases of this folder's components")
     config.stash[_SUITE] = suite = Suite(config.option)
     config.add_cleanup(suite.close)
     if not hasattr(config, "workerinput"):  # Under pytest -n, the workers' reports reach the main process.
@@ -33,18 +34,16 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if marker := metafunc.definition.get_closest_marker("component"):
+    if marker := metafunc.definition.get_closest_marker("folder"):
         suite = metafunc.config.stash[_SUITE]
-        cases = [case for case in suite.shard if case.id.partition("/")[0] == marker.args[0]]
+        cases = [case for case in suite.shard if FOLDER_OF[case.id.partition("/")[0]] == marker.args[0]]
         items = [pytest.param(name, case, id=f"{name}-{case.id}") for name in suite.workers for case in cases]
         metafunc.parametrize(("backend", "case"), items)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """pytest makes a skipped item of a test with no parameters, such as a component with no case at this level."""
-    items[:] = [
-        item for item in items if not (item.get_closest_marker("component") and item.get_closest_marker("skip"))
-    ]
+    """pytest makes a skipped item of a test with no parameters, such as a folder with no case in this shard."""
+    items[:] = [item for item in items if not (item.get_closest_marker("folder") and item.get_closest_marker("skip"))]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,8 +7,8 @@ from functools import cached_property
 import pytest
 
 from kvconform.backends import OPTIMIZED
+from kvconform.conformance.allocators.workload import workload_cases
 from kvconform.conformance.catalog import all_cases
-from kvconform.conformance.workload import workload_cases
 from kvconform.contract import BackendUnavailableError, rules
 from kvconform.devices.simulated import SIMULATED
 from kvconform.engine.errors import BadInputError, Cell, UnsupportedError
@@ -18,7 +18,7 @@ from kvconform.engine.scenario import LEVELS, Case
 from kvconform.options import time_limit
 from kvconform.verdict.model import Outcome, Result
 from kvconform.verdict.waivers import read_waivers
-from kvconform.worker.bench import Facts
+from kvconform.worker.candidate import Facts
 from kvconform.worker.choice import choices
 from kvconform.worker.worker import Worker
 

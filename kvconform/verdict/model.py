@@ -10,7 +10,7 @@ from kvconform.engine.errors import BadInputError, Cell
 from kvconform.engine.jsonl import parse, read_text
 from kvconform.engine.scenario import Level, Order
 from kvconform.verdict.waivers import Waiver
-from kvconform.worker.bench import Facts
+from kvconform.worker.candidate import Facts
 
 FORMAT = "kvconform-report/1"
 

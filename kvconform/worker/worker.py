@@ -16,7 +16,7 @@ from kvconform.engine.runner import Failure, Run, with_results
 from kvconform.engine.scenario import Scenario
 from kvconform.engine.shrink import shrink_by
 from kvconform.reference.backend import REFERENCE
-from kvconform.worker.bench import Bench, Facts, Outcome, read_journal, serve
+from kvconform.worker.candidate import Candidate, Facts, Outcome, read_journal, serve
 from kvconform.worker.choice import Choice
 from kvconform.worker.process import Process
 
@@ -34,7 +34,7 @@ class Worker:
         self._folder = tempfile.TemporaryDirectory(prefix="kvconform-")
         self._journal = Path(self._folder.name, "journal")
         self._process: Process | None = None
-        self._bench: Bench | None = None
+        self._candidate: Candidate | None = None
         try:
             self.facts = self._start()
         except BaseException:
@@ -76,14 +76,14 @@ class Worker:
             close_simulation()
 
     def _ask(self, fields: dict[str, Any]) -> Outcome:
-        if self._process is None and self._bench is None:
+        if self._process is None and self._candidate is None:
             try:
                 self._start()
             except BackendUnavailableError as error:
                 cause = f"backend {self.choice.name} does not start again on {self.facts.device}: {error}"
                 raise DeadDeviceError(f"the device is dead: {cause}") from error
-        if self._bench is not None:
-            return self._bench.attempt(fields)
+        if self._candidate is not None:
+            return self._candidate.attempt(fields)
         assert self._process is not None
         assert self.seconds is not None
         outcome: Outcome = self._process.ask(cloudpickle.dumps(fields), self.seconds)
@@ -91,8 +91,8 @@ class Worker:
 
     def _start(self) -> Facts:
         if self.seconds is None:
-            self._bench = Bench(self.choice, self._journal)
-            return self._bench.facts()
+            self._candidate = Candidate(self.choice, self._journal)
+            return self._candidate.facts()
         try:
             self._process = Process(serve, self.choice, self._journal, log=Path(self._folder.name, "log"))
             facts: Facts = self._process.answer(self.seconds)
@@ -108,4 +108,4 @@ class Worker:
     def _stop(self) -> None:
         if self._process is not None:
             self._process.close()
-        self._process = self._bench = None
+        self._process = self._candidate = None

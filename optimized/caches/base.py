@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvconform.contract.cache_configs import CacheConfig
-from kvconform.contract.requests import Req, ReqKv
+from kvconform.contract.caches.configs import CacheConfig
+from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.optimized.caches.rows import free_kv_row_segments
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels

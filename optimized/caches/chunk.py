@@ -9,7 +9,7 @@ from kvconform.contract.caches import (
     MatchResult,
     NodeInfo,
 )
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 from kvconform.optimized.caches.base import Cache
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import RadixKey
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 
 TOKEN_BYTES = 8
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.cache_configs import MambaRadixConfig
 from kvconform.contract.caches import EvictParams, InsertParams, InsertResult, MatchPrefixParams, MatchResult, NodeInfo
-from kvconform.contract.requests import OutOfSlotsError, Req
+from kvconform.contract.caches.configs import MambaRadixConfig
+from kvconform.contract.caches.requests import OutOfSlotsError, Req
+from kvconform.optimized.allocators.mamba import MambaAllocator
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.caches.keys import Key
 from kvconform.optimized.caches.node import Node
@@ -18,7 +19,6 @@ from kvconform.optimized.caches.radix import STATES
 from kvconform.optimized.caches.sided import SidedCache
 from kvconform.optimized.checks import check, check_none, check_vectors
 from kvconform.optimized.kernels import Kernels
-from kvconform.optimized.mamba.allocator import MambaAllocator
 
 
 class MambaRadixCache(SidedCache):

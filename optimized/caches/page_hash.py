@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.cache_configs import PageHashConfig
+from kvconform.contract.caches.configs import PageHashConfig
 from kvconform.optimized.caches.keys import as_int64
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels

@@ -13,7 +13,7 @@ from kvconform.contract.caches import (
     MatchPrefixParams,
     MatchResult,
 )
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 from kvconform.optimized.allocators.base import Allocator
 from kvconform.optimized.caches.keys import Key, request_key
 from kvconform.optimized.caches.node import Node

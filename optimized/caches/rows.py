@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from kvconform.contract.allocators import Segment
-from kvconform.contract.cache_configs import DeadSideRule
+from kvconform.contract.caches.configs import DeadSideRule
+from kvconform.contract.caches.requests import Req
 from kvconform.contract.pools import ReqToTokenPool
-from kvconform.contract.requests import Req
 from kvconform.optimized.checks import check
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from kvconform.contract.cache_configs import SwaRadixConfig
 from kvconform.contract.caches import InsertParams, NodeInfo
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.configs import SwaRadixConfig
+from kvconform.contract.caches.requests import Req
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.caches.keys import Key
 from kvconform.optimized.caches.node import Node

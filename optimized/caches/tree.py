@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvconform.contract.cache_configs import CacheConfig
 from kvconform.contract.caches import NodeInfo
+from kvconform.contract.caches.configs import CacheConfig
 from kvconform.optimized.caches.base import Cache, Lock
 from kvconform.optimized.caches.keys import Key, KeyCodec
 from kvconform.optimized.caches.node import RANKS, Node, Victims

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import EvictParams, MatchPrefixParams
-from kvconform.contract.requests import OutOfSlotsError, Req
+from kvconform.contract.caches.requests import OutOfSlotsError, Req
 from kvconform.optimized.caches.keys import request_key
 from kvconform.optimized.checks import check
 from kvconform.optimized.device import upload

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 from kvconform.optimized.checks import check
 
 

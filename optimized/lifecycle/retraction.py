@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 from kvconform.optimized.checks import check
 from kvconform.optimized.lifecycle.allocation import num_tokens_of
 

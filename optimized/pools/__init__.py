@@ -4,8 +4,10 @@ from kvconform.optimized.pools.dsa import DsaPool
 from kvconform.optimized.pools.dsv4 import Dsv4Pool
 from kvconform.optimized.pools.hisparse import HiSparseC4Pool, HiSparseDsaPool
 from kvconform.optimized.pools.host import HostPool
+from kvconform.optimized.pools.hybrid_table import HybridReqToTokenPool
 from kvconform.optimized.pools.mha import MhaPool
 from kvconform.optimized.pools.mla import MlaPool
+from kvconform.optimized.pools.mla_indexed import MlaIndexedPool
 from kvconform.optimized.pools.pages import Dsv4KvPool, IndexPool
 from kvconform.optimized.pools.req_to_token import ReqToTokenPool
 from kvconform.optimized.pools.swa import SwaPool
@@ -23,4 +25,6 @@ CLASSES = {
     "pool.hisparse_c4": HiSparseC4Pool,
     "pool.host_mha": HostPool,
     "pool.host_mla": HostPool,
+    "pool.hybrid_req_to_token": HybridReqToTokenPool,
+    "pool.mla_indexed": MlaIndexedPool,
 }

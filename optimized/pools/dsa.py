@@ -7,9 +7,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from kvconform.contract.dsa_pool import DsaConfig
-from kvconform.contract.dsv4_pool import Dsv4IndexConfig
 from kvconform.contract.pools import BufferInfos, Layer
+from kvconform.contract.pools.dsa import DsaConfig
+from kvconform.contract.pools.dsv4 import Dsv4IndexConfig
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.kernels.portable.rows import carried, cast

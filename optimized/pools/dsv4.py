@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.dsv4_pool import Dsv4Config, KvAndScore, PackedRows, StatePool
 from kvconform.contract.pools import BufferInfos, TransferCounter
+from kvconform.contract.pools.dsv4 import Dsv4Config, KvAndScore, PackedRows, StatePool
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.pages import Dsv4KvPool, IndexPool

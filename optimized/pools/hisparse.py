@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.dsa_pool import HiSparseDsaConfig
-from kvconform.contract.dsv4_pool import PackedRows
 from kvconform.contract.pools import Layer
+from kvconform.contract.pools.dsa import HiSparseDsaConfig
+from kvconform.contract.pools.dsv4 import PackedRows
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.dsa import DsaPool
 from kvconform.optimized.pools.mla import MlaPool

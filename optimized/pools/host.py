@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.host_pools import HostConfig, HostMhaConfig
 from kvconform.contract.pools import KvPool
+from kvconform.contract.pools.host import HostConfig, HostMhaConfig
 from kvconform.optimized.checks import check, check_range, check_unique, check_vectors
 from kvconform.optimized.kernels import Kernels, Rows
 from kvconform.optimized.pools.host_slots import HostSlots

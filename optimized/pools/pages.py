@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.configs import DTYPE_NAMES
-from kvconform.contract.dsv4_pool import Dsv4KvConfig, PackedRows, PagesConfig
+from kvconform.contract.pools.dsv4 import Dsv4KvConfig, PackedRows, PagesConfig
 from kvconform.optimized.checks import check, check_range, check_vectors
 from kvconform.optimized.kernels import Kernels, Rows
 from kvconform.optimized.kernels.portable.rows import cast, widen

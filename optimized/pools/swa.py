@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.pools import BufferInfos, Layer, Scale, TransferCounter
-from kvconform.contract.swa_pool import SwaPoolConfig, WriteLoc
+from kvconform.contract.pools.swa import SwaPoolConfig, WriteLoc
 from kvconform.optimized.checks import check, check_vectors
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.mha import MhaPool

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kvconform.contract.caches import InsertParams, PageHasher
-from kvconform.contract.stores import PageStore, Scope
 from kvconform.contract.tiers import Job
+from kvconform.contract.tiers.stores import PageStore, Scope
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.caches.keys import Key
 from kvconform.optimized.checks import check

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvconform.contract.stores import PageStore, Scope, StoreConfig
-from kvconform.contract.tier_config import TieredConfig, check_device_pool
 from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
+from kvconform.contract.tiers.configs import TieredConfig, check_device_pool
+from kvconform.contract.tiers.stores import PageStore, Scope, StoreConfig
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.tiers.prefetch import Prefetcher

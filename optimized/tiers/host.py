@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from kvconform.contract.caches import EvictParams, EvictResult, InsertParams
-from kvconform.contract.host_pools import HostPool
+from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import Background, InitLoadBackParams, Job, Ranks
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.checks import check

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kvconform.contract.host_pools import HostPool
-from kvconform.contract.stores import PageStore, Scope
+from kvconform.contract.pools.host import HostPool
+from kvconform.contract.tiers.stores import PageStore, Scope
 from kvconform.optimized.tiers.tree import HostPages
 
 BATCH_PAGES = 128

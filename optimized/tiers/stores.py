@@ -16,7 +16,7 @@ from typing import cast
 import torch
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.stores import FileStoreConfig, Scope, StoreConfig
+from kvconform.contract.tiers.stores import FileStoreConfig, Scope, StoreConfig
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvconform.contract.caches import MatchPrefixParams, MatchResult, NodeInfo
-from kvconform.contract.tier_config import TieredConfig
 from kvconform.contract.tiers import Job, TieredNodeInfo
+from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.caches.keys import Key
 from kvconform.optimized.caches.node import RANKS, Node, Victims

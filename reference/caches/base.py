@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvconform.contract.cache_configs import CacheConfig
-from kvconform.contract.requests import Req, ReqKv
+from kvconform.contract.caches.configs import CacheConfig
+from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.reference.caches.rows import free_kv_row_segments, row_of
 from kvconform.reference.indices import require
 

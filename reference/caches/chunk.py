@@ -9,7 +9,7 @@ from kvconform.contract.caches import (
     MatchResult,
     NodeInfo,
 )
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 from kvconform.reference.caches.base import Cache
 from kvconform.reference.caches.rows import row_of
 from kvconform.reference.indices import as_tensor

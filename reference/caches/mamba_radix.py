@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.cache_configs import MambaRadixConfig
 from kvconform.contract.caches import EvictParams, InsertParams, InsertResult, MatchPrefixParams, MatchResult, NodeInfo
-from kvconform.contract.requests import OutOfSlotsError, Req
+from kvconform.contract.caches.configs import MambaRadixConfig
+from kvconform.contract.caches.requests import OutOfSlotsError, Req
+from kvconform.reference.allocators.mamba import MambaAllocator
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import Key, Node
 from kvconform.reference.caches.radix import RadixCache, Tally
 from kvconform.reference.indices import as_list, as_tensor, require
-from kvconform.reference.mamba.allocator import MambaAllocator
 
 
 class MambaRadixCache(RadixCache):

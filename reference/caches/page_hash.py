@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from kvconform.contract.cache_configs import PageHashConfig
+from kvconform.contract.caches.configs import PageHashConfig
 from kvconform.reference.indices import require, require_within
 
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from kvconform.contract.caches import InsertParams, InsertResult, MatchPrefixParams, MatchResult, RadixKey
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 from kvconform.reference.caches.base import Cache
 from kvconform.reference.caches.node import Node
 from kvconform.reference.caches.rows import free_swa_out_of_window_slots, page_align_floor, row_of

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.allocators import Segment
-from kvconform.contract.cache_configs import DeadSideRule
+from kvconform.contract.caches.configs import DeadSideRule
+from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.contract.pools import ReqToTokenPool
-from kvconform.contract.requests import Req, ReqKv
 from kvconform.reference.indices import require
 
 

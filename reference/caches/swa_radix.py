@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from kvconform.contract.cache_configs import SwaRadixConfig
 from kvconform.contract.caches import InsertParams, NodeInfo
+from kvconform.contract.caches.configs import SwaRadixConfig
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import Key, Node
 from kvconform.reference.caches.radix import RadixCache, Tally

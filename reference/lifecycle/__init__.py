@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import LifecycleConfig
-from kvconform.contract.requests import Req
 from kvconform.reference.caches.rows import free_kv_row_segments, free_swa_out_of_window_slots, page_align_floor
 from kvconform.reference.lifecycle.allocation import (
     MAMBA_STATE_PER_REQ_NO_CACHE,

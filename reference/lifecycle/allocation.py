@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import EvictParams, MatchPrefixParams, RadixKey
-from kvconform.contract.requests import OutOfSlotsError, Req, ReqKv
+from kvconform.contract.caches.requests import OutOfSlotsError, Req, ReqKv
 from kvconform.reference.caches.rows import row_of
 from kvconform.reference.indices import as_tensor, require, require_same_length, require_within
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvconform.contract.requests import Req
+from kvconform.contract.caches.requests import Req
 from kvconform.reference.caches.rows import row_of
 from kvconform.reference.indices import as_list, require
 

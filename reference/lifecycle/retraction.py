@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import HostRetraction
-from kvconform.contract.requests import Req
 from kvconform.reference.caches.rows import row_of
 from kvconform.reference.indices import require
 

@@ -6,9 +6,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from kvconform.contract.dsa_pool import DsaConfig
-from kvconform.contract.dsv4_pool import Dsv4IndexConfig
 from kvconform.contract.pools import BufferInfos, Layer
+from kvconform.contract.pools.dsa import DsaConfig
+from kvconform.contract.pools.dsv4 import Dsv4IndexConfig
 from kvconform.reference.indices import as_list, require, require_same_length
 from kvconform.reference.pools.cast import cast
 from kvconform.reference.pools.mla import MlaPool

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.dsa_pool import HiSparseDsaConfig
-from kvconform.contract.dsv4_pool import PackedRows
 from kvconform.contract.pools import Layer
+from kvconform.contract.pools.dsa import HiSparseDsaConfig
+from kvconform.contract.pools.dsv4 import PackedRows
 from kvconform.reference.indices import as_list
 from kvconform.reference.pools.dsa import DsaPool
 from kvconform.reference.pools.pages import Dsv4KvPool

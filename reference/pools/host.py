@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvconform.contract.host_pools import HostConfig, HostMhaConfig
 from kvconform.contract.pools import KvPool
+from kvconform.contract.pools.host import HostConfig, HostMhaConfig
 from kvconform.reference.indices import (
     as_list,
     as_tensor,

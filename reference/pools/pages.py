@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kvconform.contract.dsv4_pool import Dsv4KvConfig, PackedRows, PagesConfig
+from kvconform.contract.pools.dsv4 import Dsv4KvConfig, PackedRows, PagesConfig
 from kvconform.reference.indices import as_list, require, require_within
 from kvconform.reference.pools.cast import cast
 from kvconform.reference.pools.quantize import with_power_of_two_scales

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.pools import BufferInfos, Layer, Scale, TransferCounter
-from kvconform.contract.swa_pool import SwaPoolConfig, WriteLoc
+from kvconform.contract.pools.swa import SwaPoolConfig, WriteLoc
 from kvconform.reference.indices import as_list, as_tensor, require, require_same_length
 from kvconform.reference.pools.mha import MhaPool
 from kvconform.reference.pools.slots import look_up, sources, targets

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from kvconform.contract.caches import InsertParams, PageHasher
-from kvconform.contract.stores import PageStore, Scope
 from kvconform.contract.tiers import Job
+from kvconform.contract.tiers.stores import PageStore, Scope
 from kvconform.reference.caches.node import Key, Namespace
 from kvconform.reference.indices import require_within
 from kvconform.reference.tiers.host import HostTier

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from kvconform.contract.host_pools import HostPool
-from kvconform.contract.stores import PageStore, StoreConfig
-from kvconform.contract.tier_config import TieredConfig, check_device_pool
+from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
+from kvconform.contract.tiers.configs import TieredConfig, check_device_pool
+from kvconform.contract.tiers.stores import PageStore, StoreConfig
 from kvconform.reference.indices import require
 from kvconform.reference.tiers.parts import AtOnce, GroupRanks, OneRank
 from kvconform.reference.tiers.prefetch import Prefetching

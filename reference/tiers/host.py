@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, MatchResult, NodeInfo
-from kvconform.contract.host_pools import HostPool
-from kvconform.contract.tier_config import TieredConfig
+from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import Background, InitLoadBackParams, Ranks, TieredNodeInfo
+from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import RANKS
 from kvconform.reference.caches.radix import RadixCache, Tally

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from kvconform.contract.caches import RadixKey
-from kvconform.contract.stores import Scope
 from kvconform.contract.tiers import Job
+from kvconform.contract.tiers.stores import Scope
 from kvconform.reference.caches.node import Key
 from kvconform.reference.indices import as_tensor, require
 from kvconform.reference.tiers.backup import StorageTier

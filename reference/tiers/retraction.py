@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from kvconform.contract.host_pools import HostPool
-from kvconform.contract.host_retraction import SwaHostConfig
-from kvconform.contract.requests import Req
-from kvconform.contract.tier_config import check_device_pool
+from kvconform.contract.caches.requests import Req
+from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
+from kvconform.contract.tiers.configs import check_device_pool
+from kvconform.contract.tiers.retraction import SwaHostConfig
 from kvconform.reference.caches.base import Cache
 from kvconform.reference.caches.rows import page_align_floor, row_of
 from kvconform.reference.caches.swa_radix import SwaRadixCache

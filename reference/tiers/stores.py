@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvconform.contract.stores import FileStoreConfig, Scope, StoreConfig
+from kvconform.contract.tiers.stores import FileStoreConfig, Scope, StoreConfig
 from kvconform.reference.indices import require
 
 FIRST_LINE = b"kvconform-page/1\n"

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from scripts.mutation import bench
-from scripts.mutation.bench import Test
+from scripts.mutation import sandbox
 from scripts.mutation.sample import Mutant, sample
+from scripts.mutation.sandbox import Test
 
 ROOT = Path(__file__).parents[2]
 SURVIVORS = Path(__file__).with_name("survivors.toml")
@@ -43,14 +43,16 @@ def main() -> None:
         snapshot = Path(folder, "snapshot")
         for name in _FOLDERS:
             shutil.copytree(ROOT / name, snapshot / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), bench.start, (snapshot,)) as pool:
+        with ProcessPoolExecutor(
+            options.jobs, multiprocessing.get_context("spawn"), sandbox.start, (snapshot,)
+        ) as pool:
             tests = _survey(pool, options.survey)
             mutants = sample(snapshot, options.seed, options.size)
             jobs = {}
             for mutant in (each for each in mutants if each.id not in killed_before):
                 seconds = options.seconds / (10 if mutant.id in label_of else 1)
                 chosen = _tests_of(mutant, snapshot, tests, seconds)
-                jobs[mutant] = pool.submit(bench.killer, mutant.file, mutant.source, chosen)
+                jobs[mutant] = pool.submit(sandbox.killer, mutant.file, mutant.source, chosen)
             fates: Counter[str] = Counter()
             for mutant in mutants:
                 killer = killed_before.get(mutant.id) or jobs[mutant].result()
@@ -64,12 +66,12 @@ def main() -> None:
 def _survey(pool: Executor, kept: Path | None) -> list[Test]:
     """An old survey can only make a mutant miss the case that kills it."""
     known: list[Test] = pickle.loads(kept.read_bytes()) if kept and kept.exists() else []
-    wanted = dict.fromkeys(pool.submit(bench.pairs).result())
+    wanted = dict.fromkeys(pool.submit(sandbox.pairs).result())
     tests = [test for test in known if test[:2] in wanted]
     done = {test[:2] for test in tests}
     pairs = [pair for pair in wanted if pair not in done]
     batches = [pairs[at : at + _CASES_PER_CHILD] for at in range(0, len(pairs), _CASES_PER_CHILD)]
-    for batch in pool.map(bench.survey, batches):
+    for batch in pool.map(sandbox.survey, batches):
         tests += batch
         if kept:
             kept.write_bytes(pickle.dumps(tests))
@@ -84,7 +86,7 @@ def _tests_of(mutant: Mutant, root: Path, tests: list[Test], seconds: float) -> 
     if lines is None:
         chosen = in_file or [test for test in tests if test.lines]
     else:  # The survey does not see into the processes that a case starts.
-        chosen = [test for test in in_file if lines & test.lines[mutant.file] or bench.STARTS_PROCESSES in test.lines]
+        chosen = [test for test in in_file if lines & test.lines[mutant.file] or sandbox.STARTS_PROCESSES in test.lines]
     if not chosen:  # It may run while a backend loads.
         chosen = [test for test in tests if test.lines and "/story/" in test.case]
     turns: Counter[tuple[str, ...]] = Counter()

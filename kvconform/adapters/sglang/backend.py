@@ -41,7 +41,7 @@ def sglang_backend(device: torch.device) -> Backend:
 
 
 def _parts() -> dict[str, Part]:
-    modules = (pkgutil.resolve_name(each.name) for each in pkgutil.iter_modules(families.__path__, f"{__package__}."))
+    modules = (pkgutil.resolve_name(each.name) for each in pkgutil.walk_packages(families.__path__, f"{__package__}."))
     return dict(sorted(item for module in modules for item in getattr(module, "PARTS", {}).items()))
 
 

@@ -1,0 +1,177 @@
+"""What a tiered cache does with a host pool: back up, store and fetch pages, load layer by layer, and free."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from random import Random
+from typing import Any, get_args
+
+from kvconform.conformance.pools.host import layout
+from kvconform.conformance.pools.host import operations as op
+from kvconform.conformance.pools.host.components import HOST_MHA, HOST_MLA
+from kvconform.contract.configs import DTYPE_NAMES, DtypeName
+from kvconform.contract.pools.host import HostMhaConfig, HostMlaConfig, MhaLayout, MlaLayout
+from kvconform.engine.component import Component
+from kvconform.engine.context import IndexForm
+from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session
+from kvconform.engine.tensors import TensorRecord, pattern
+
+
+class _Held(list[list[int]]):
+    """The host slots of each node that is backed up."""
+
+
+def _device_slots(config: Any, pages: list[int]) -> list[int]:
+    """Page numbers wrap around, and repeats are left out."""
+    distinct = dict.fromkeys(page % (config.size // config.page_size) + 1 for page in pages)
+    return [page * config.page_size + offset for page in distinct for offset in range(config.page_size)]
+
+
+class Offload(Move, frozen=True):
+    pages: list[int]
+
+    def play(self, session: Session) -> None:
+        device = _device_slots(session.config, self.pages)
+        if (host := session.call(op.Alloc(len(device)))) is not None:
+            session.call(op.Backup(host.tensor.tolist(), device))
+            session.memory(_Held).append(host.tensor.tolist())
+
+
+class Reload(Move, frozen=True):
+    node: int
+    last_page: int
+
+    def play(self, session: Session) -> None:
+        if held := session.memory(_Held):
+            config, host = session.config, held[self.node % len(held)]
+            device = _device_slots(config, [self.last_page - at for at in range(len(host) // config.page_size)])
+            for layer in range(config.layer_num):
+                session.call(op.Load(host, device, layer))
+
+
+class Release(Move, frozen=True):
+    node: int
+
+    def play(self, session: Session) -> None:
+        if held := session.memory(_Held):
+            session.call(op.Free(held.pop(self.node % len(held))))
+
+
+class Swap(Move, frozen=True):
+    """Takes one page out as storage would, and puts another in."""
+
+    source: int
+    target: int
+
+    def play(self, session: Session) -> None:
+        page_size, size = session.config.page_size, layout.num_slots(session.config)
+        page = session.call(op.GetPage(self.source * page_size % size)).tensor
+        fetched = pattern(f"page {self.source}", page.dtype, (len(page),))
+        session.call(op.SetPage(self.target * page_size % size, TensorRecord.of(fetched)))
+
+
+class Scatter(Move, frozen=True):
+    """Single slots in any order, as sparse attention moves them. Device slot 0 is padding in the load."""
+
+    pairs: list[tuple[int, int]]
+    layer: int = 0
+
+    def play(self, session: Session) -> None:
+        config = session.config
+        size, device_size = layout.num_slots(config), config.size + config.page_size
+        to_host = {host % size: device % (device_size - 1) + 1 for host, device in self.pairs}
+        session.call(op.Backup(list(to_host), list(to_host.values())))
+        to_device = {device % device_size: (host + 1) % size for host, device in self.pairs}
+        session.call(op.Load(list(to_device.values()), list(to_device), self.layer % config.layer_num))
+
+
+class Drain(Move, frozen=True):
+    """Shows the order of the free slots."""
+
+    def play(self, session: Session) -> None:
+        session.call(op.Alloc(session.state["available_size"]))
+        session.call(op.Alloc(session.config.page_size))
+
+
+def _config(component: Component, order: Any, dtype: DtypeName, page_size: int, random: Random) -> Any:
+    common: dict[str, Any] = {
+        "size": page_size * random.randint(4, 7),
+        "page_size": page_size,
+        "dtype": dtype,
+        "layer_num": random.randint(2, 3),
+        "start_layer": random.choice([0, 5]),
+        "layout": order,
+        "host_to_device_ratio": random.choice([1.0, 1.3, 2.0]),
+    }
+    first, second = random.choice([3, 8, 24, 80]), random.choice([1, 8, 20])
+    if component is HOST_MLA:
+        return HostMlaConfig(**common, kv_lora_rank=first, qk_rope_head_dim=second)
+    return HostMhaConfig(**common, head_num=random.randint(2, 3), head_dim=first)
+
+
+def _traffic(
+    component: Component, order: str, dtype: DtypeName, page_size: int, rounds: int, form: IndexForm, random: Random
+) -> Scenario:
+    def number() -> int:
+        return random.randrange(1000)
+
+    def offload() -> Move:
+        return Offload([number() for _ in range(random.choice([1, 2, 3, 5]))])
+
+    kinds: list[Callable[[], Move]] = [
+        *(offload, offload),
+        *(lambda: Reload(number(), number()), lambda: Release(number()), lambda: Swap(number(), number())),
+    ]
+    drawn = [make() for _ in range(rounds) for make in random.sample(kinds, len(kinds))]
+    config = _config(component, order, dtype, page_size, random)
+    return Scenario(component, config, [offload(), *drawn, Drain()], number(), form)
+
+
+def _single_slots(component: Component, order: str, random: Random) -> Scenario:
+    pairs = [(-1, 0), (0, -1), *((random.randrange(99), random.randrange(99)) for _ in range(11))]
+    return Scenario(component, _config(component, order, "float16", 4, random), [Scatter(pairs, 1)], fill=0)
+
+
+def _sweeps() -> Iterator[Case]:
+    """Sizes around a kernel's tile edges, and K and V of different widths."""
+    common: dict[str, Any] = {"dtype": "bfloat16", "layer_num": 2, "layout": "page_first"}
+    config = HostMhaConfig(**common, size=272, page_size=1, head_num=2, head_dim=9, host_to_device_ratio=1)
+    counts = (0, 1, 2, 127, 128, 129, 257)
+    steps = [step for count in counts for step in (Offload([*range(count)]), Reload(0, 7), Release(0))]
+    yield Case.fixed("sweep/batch-sizes", "standard", Scenario(HOST_MHA, config, steps, fill=0))
+    steps = [Offload([1, 0]), Reload(0, 0)]
+    config = HostMhaConfig(**common, size=4, page_size=2, head_num=5, head_dim=205, v_head_dim=128)
+    yield Case.fixed("sweep/narrower-v", "standard", Scenario(HOST_MHA, config, steps, fill=0))
+    for latent, rope in ((6, 2), (5, 3)):  # The whole row is a number of 8-byte words, and its parts are not.
+        split: dict[str, Any] = common | {"layout": "page_first_kv_split", "size": 12, "page_size": 4}
+        mla = HostMlaConfig(**split, kv_lora_rank=latent, qk_rope_head_dim=rope)
+        scenario = Scenario(HOST_MLA, mla, steps, fill=0)
+        yield Case.fixed(f"sweep/parts-of-{latent}-and-{rope}", "standard", scenario)
+    # Ascend's MLA layout with no flat page, which SGLang does not have for it.
+    moves = [Offload([4, 0, 2]), Offload([1, 5]), Reload(0, 3), Release(0), Offload([3, 2]), Reload(0, 1), Reload(1, 5)]
+    split = common | {"layout": "page_first_kv_split", "size": 24, "page_size": 4, "layer_num": 3, "start_layer": 5}
+    mla = HostMlaConfig(**split, kv_lora_rank=8, qk_rope_head_dim=4, host_to_device_ratio=1)
+    loads = [Call(op.Load([8, 9, 10, 11, 0, 1, 2, 3], [*range(4, 12)], layer)) for layer in (1, 0, 2)]
+    scenario = Scenario(HOST_MLA, mla, [*loads, *moves, Drain()], fill=0)
+    yield Case.fixed("sweep/page_first_kv_split-transfers", "smoke", scenario)
+    mla = HostMlaConfig(**common, size=128, page_size=64, kv_lora_rank=512, qk_rope_head_dim=64)
+    yield Case.fixed("sweep/model-rows", "deep", Scenario(HOST_MLA, mla, steps, fill=0))
+
+
+def cases() -> Iterator[Case]:
+    yield from _sweeps()
+    plain = IndexForm()
+    variants: dict[str, tuple[Level, DtypeName, int, int, IndexForm]] = {
+        "bfloat16-page4": ("smoke", "bfloat16", 4, 1, plain),
+        "float8_e4m3fn-page1": ("standard", "float8_e4m3fn", 1, 3, plain),
+        "strided-int32-slots": ("standard", "float32", 16, 1, IndexForm("int32", stride=2)),
+    }
+    for dtype, page_size in zip(DTYPE_NAMES, (1, 2, 16, 64, 4), strict=True):
+        variants[f"{dtype}-page{page_size}-long"] = ("deep", dtype, page_size, 12, plain)
+    for component, layouts in ((HOST_MHA, MhaLayout), (HOST_MLA, MlaLayout)):
+        for order in get_args(layouts):
+            for name, variant in variants.items():
+                build = partial(_traffic, component, order, *variant[1:])
+                yield Case(f"{component.name}/traffic/{order}-{name}", variant[0], build)
+            if order in ("layer_first", "page_first", "page_head"):  # SGLang moves the others by whole pages only.
+                build = partial(_single_slots, component, order)
+                yield Case(f"{component.name}/sweep/{order}-single-slots", "standard", build)

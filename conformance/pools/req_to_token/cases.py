@@ -1,0 +1,122 @@
+"""This family's part of the catalog."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from random import Random
+from typing import Any
+
+from kvconform.conformance.pools.req_to_token import moves
+from kvconform.conformance.pools.req_to_token import operations as op
+from kvconform.conformance.pools.req_to_token.components import TABLE
+from kvconform.contract import ReqToTokenConfig
+from kvconform.engine.component import Operation
+from kvconform.engine.context import IndexForm
+from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Step
+
+COMPONENTS = [TABLE]
+
+
+def cases() -> Iterator[Case]:
+    for kind in (_stories, _sweeps, _traffic, _illegal):
+        yield from kind()
+
+
+def _fixed(name: str, level: Level, size: int, width: int, *steps: Step, **fields: Any) -> Case:
+    config = ReqToTokenConfig(size=size, max_context_len=width, **fields)
+    return Case.fixed(name, level, Scenario(TABLE, config, steps, fill=0))
+
+
+def _stories() -> Iterator[Case]:
+    yield _fixed(
+        *("story/rows-come-from-the-end", "smoke", 3, 1),
+        *(Call(op.NewRequest(), name=name) for name in "abc"),
+        Call(op.Alloc(["a", "b"]), [2, 3], {"free_slots": [1]}),
+        Call(op.AllocRows(2), None),
+        Call(op.AllocRows(0), [], {"available_size": 1}),
+        Call(op.Free("a"), state={"free_slots": [1, 2]}),
+        Call(op.Alloc(["c", "b", "a"]), [1, 3, 2], {"req_generation": [0, 1, 2, 1]}),
+        Call(op.Clear(), state={"free_slots": [1, 2, 3], "req_generation": [0, 0, 0, 0]}),
+        generation_rule="reset",
+    )
+    yield _fixed(
+        *("story/generations-outlast-a-clear", "smoke", 3, 1),
+        Call(op.AllocRows(2), [2, 3]),
+        Call(op.Clear(), state={"free_slots": [1, 2, 3], "req_generation": [0, 0, 1, 1]}),
+        Call(op.AllocRows(1), [3], {"req_generation": [0, 0, 1, 2]}),
+        generation_rule="kept",
+    )
+    yield _fixed(
+        *("story/cells-outlast-their-request", "smoke", 2, 4),
+        Call(op.AllocRows(1), [2]),
+        Call(op.WriteRun(2, 0, [40, 41, 42])),
+        Call(op.WriteCells([2, 1], [3, 0], [2**31 - 1, 7])),
+        Call(op.FreeRows([2])),
+        Call(op.Clear()),
+        Call(op.LastLoc([2, 2, 2, 1, 0], [0, 1, 4, 1, 0]), [-1, 40, 2**31 - 1, 7, -1]),
+    )
+
+
+def _sweeps() -> Iterator[Case]:
+    runs = [moves.Prefill(1, start, length) for start in range(5) for length in range(6 - start)]
+    yield _fixed("sweep/every-run", "standard", 2, 5, *runs)
+    long_runs = [
+        moves.Prefill(1, start, length) for start, length in product((0, 1), (511, 513, 1023, 1024, 1025, 2100))
+    ]
+    yield _fixed("sweep/long-runs", "standard", 2, 2100, *long_runs)
+    yield _fixed("sweep/every-prefix", "smoke", 32, 34, moves.LookUp(list(product(range(33), range(35)))))
+    batches = [[(row, row * 5) for row in range(size)] for size in (1, 2, 255, 257, 1023, 1024, 1025)]
+    steps = [move(batch) for batch in batches for move in (moves.Decode, moves.LookUp)]
+    yield _fixed("sweep/batch-sizes", "standard", 1025, 7, moves.TakeRows(1025), *steps, moves.ReturnRows(1025))
+
+
+def _draw(length: int, form: IndexForm, random: Random) -> Scenario:
+    size, width = random.randint(2, 8), random.randint(1, 70)
+
+    def cells() -> list[tuple[int, int]]:
+        return [(random.randint(0, size), random.randint(0, width)) for _ in range(random.randrange(9))]
+
+    weights: dict[Callable[[], Move], int] = {
+        lambda: moves.Admit(random.sample(range(size + 1), random.randint(0, min(size, 3)))): 10,
+        lambda: moves.Finish(random.randint(0, size)): 16,
+        lambda: moves.TakeRows(random.randrange(3)): 3,
+        lambda: moves.ReturnRows(random.randrange(4)): 4,
+        lambda: moves.Prefill(random.randint(0, size), random.randrange(width), random.randint(0, width)): 6,
+        lambda: moves.Decode(cells()): 6,
+        lambda: moves.LookUp(cells()): 6,
+        moves.Reset: 1,
+    }
+    steps = [make() for make in random.choices(list(weights), list(weights.values()), k=length)]
+    return Scenario(TABLE, ReqToTokenConfig(size=size, max_context_len=width), steps, random.randrange(1000), form)
+
+
+def _traffic() -> Iterator[Case]:
+    variants: dict[str, tuple[Level, int, IndexForm]] = {
+        "mixed": ("smoke", 60, IndexForm()),
+        "int32-slots": ("standard", 60, IndexForm(slot_dtype="int32")),
+        "strided-indices": ("standard", 60, IndexForm(stride=3)),
+        "long": ("deep", 3000, IndexForm()),
+    }
+    for name, (level, length, form) in variants.items():
+        yield Case(f"{TABLE.name}/traffic/{name}", level, partial(_draw, length, form))
+
+
+def _illegal() -> Iterator[Case]:
+    start = Call(op.NewRequest(), name="a"), Call(op.AllocRows(1), [3])
+    wrong: dict[str, list[Operation]] = {
+        "wrong-rows": [
+            *(op.FreeRows([3, row]) for row in (0, 2, 3, 4)),
+            *(op.Free("a"), op.Alloc(["a", "a"]), op.AllocRows(-1)),
+        ],
+        "cell-out-of-range": [
+            *(op.WriteRun(row, start, [7, 8]) for row, start in ((4, 0), (-1, 0), (3, 3), (3, -1))),
+            *(op.WriteRun(3, -2, [7]), op.WriteRun(3, 5, [])),
+            *(op.WriteCells([3, row], [0, position], [7, 8]) for row, position in ((4, 0), (3, 4), (3, -1))),
+            *(op.LastLoc([row], [length]) for row, length in ((4, 1), (3, 5), (3, -1))),
+        ],
+        "repeated-cell": [op.WriteCells([3, 3], [1, 1], [7, 8])],
+        "wrong-lengths": [op.WriteCells([3], [0, 1], [7, 8]), op.LastLoc([3, 3], [1])],
+    }
+    for name, operations in wrong.items():
+        refused = [Call(operation, illegal=True) for operation in operations]
+        yield _fixed(f"illegal/{name}", "standard", 3, 4, *start, *refused, debug=True)

@@ -1,0 +1,144 @@
+"""Seeded writes, moves and copies while the window slides. Slots and layers wrap around."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from random import Random
+
+import torch
+
+from kvconform.conformance.pools import layout, mapping, moves, queries
+from kvconform.conformance.pools import operations as pool_op
+from kvconform.conformance.pools.swa import operations as op
+from kvconform.conformance.pools.swa.components import SWA_POOL
+from kvconform.contract.configs import DTYPE_NAMES, DtypeName
+from kvconform.contract.pools.swa import SwaPoolConfig
+from kvconform.engine.context import IndexForm
+from kvconform.engine.scenario import Case, Level, Move, Scenario, Session
+
+
+class Slide(Move, frozen=True):
+    pairs: list[tuple[int, int]]
+
+    def play(self, session: Session) -> None:
+        mapping.remap(session, self.pairs, session.config.size_swa + session.config.page_size)
+
+
+class Store(Move, frozen=True):
+    """As a model does it: translates the step's slots, then writes one layer."""
+
+    slots: list[int]
+    layer: int = 0
+    seed: int = 0
+    dtype: DtypeName | None = None
+    scale: float | None = None
+    paired: bool = False
+
+    def play(self, session: Session) -> None:
+        config = session.config
+        ids = sorted(config.full_attention_layer_ids + config.swa_attention_layer_ids)
+        layer_id, loc = ids[self.layer % len(ids)], moves.targets(config, self.slots)
+        in_window = layer_id in config.swa_attention_layer_ids
+        swa_loc = session.call(op.Translate([*loc, -1])).tensor[:-1].tolist()
+        dtype = self.dtype or config.dtype
+        k, v = (
+            moves.make_rows(f"{self.seed} {name}", self.slots, shape, getattr(torch, dtype), dtype == config.dtype)
+            for name, shape in layout.row_shapes(config.parts()[in_window]).items()
+        )
+        given = moves.record(k, "fused"), moves.record(v, "contiguous"), self.scale, self.scale and 2 * self.scale
+        if self.paired:
+            session.call(op.SetKv(layer_id, loc, *given, swa_loc))
+        else:
+            session.call(op.SetKv(layer_id, swa_loc if in_window else loc, *given))
+
+
+class Shift(Move, frozen=True):
+    """It leaves out pairs that would read the window pool's slot 0, whose content is undefined."""
+
+    pairs: list[tuple[int, int]]
+
+    def play(self, session: Session) -> None:
+        if peers := mapping.entries(session):
+            pairs = ([moves.real_slot(session.config, number) for number in pair] for pair in self.pairs)
+            slots = {target: source for target, source in pairs if peers[source] or not peers[target]}
+            session.call(op.MoveSlots(list(slots), list(slots.values())))
+
+
+class Retract(Move, frozen=True):
+    """Backs up slots, slides the window, and restores them to other slots."""
+
+    slots: list[int]
+    shift: int
+    pairs: list[tuple[int, int]]
+
+    def play(self, session: Session) -> None:
+        old = list(dict.fromkeys(moves.real_slot(session.config, number) for number in self.slots))
+        session.call(pool_op.Backup(old), "b")
+        Slide(self.pairs).play(session)
+        session.call(op.Restore("b", [moves.real_slot(session.config, slot + self.shift) for slot in old]))
+
+
+class Inspect(Move, frozen=True):
+    def play(self, session: Session) -> None:
+        for probe in (queries.SizeBytes(), op.FullInfos(), op.WindowInfos()):
+            session.call(probe)
+        window = session.config.swa_attention_layer_ids
+        ids = window + session.config.full_attention_layer_ids
+        if max(ids) < len(ids):  # Where ids have gaps, SGLang's releases count layers in different ways.
+            session.call(queries.LayerWaits(window[-1]))
+
+
+def _scenario(dtype: DtypeName, page_size: int, length: int, form: IndexForm, random: Random) -> Scenario:
+    count = random.randint(3, 5)
+    ids = random.sample(range(random.choice([count, 7])), count)
+    split = random.randrange(1, len(ids))
+    config = SwaPoolConfig(
+        size=page_size * -(-random.randint(30, 60) // page_size),
+        size_swa=page_size * -(-random.randint(15, 29) // page_size),
+        page_size=page_size,
+        dtype=dtype,
+        full_attention_layer_ids=tuple(ids[:split]),
+        swa_attention_layer_ids=tuple(ids[split:]),
+        head_num=random.randint(1, 3),
+        head_dim=random.choice([3, 8, 24]),
+        v_head_dim=random.choice([None, 5]),
+        swa_head_num=random.choice([None, 4]),
+        swa_head_dim=random.choice([None, 16]),
+        swa_v_head_dim=random.choice([None, 7]),
+    )
+    num_slots = config.size + page_size
+
+    def slots() -> list[int]:
+        return random.sample(range(num_slots), random.choice([1, 5, 17, 30]))
+
+    def pairs(count: int) -> list[tuple[int, int]]:
+        return [(random.randrange(num_slots), random.choice([0, *[random.randrange(999)] * 5])) for _ in range(count)]
+
+    def store() -> Move:
+        source: DtypeName | None = random.choice([None, "bfloat16", "float32"])
+        scale = random.choice([None, 0.3, 1.7])
+        return Store(slots(), random.randrange(8), random.randrange(1000), source, scale, random.random() < 0.5)
+
+    kinds: list[Callable[[], Move]] = [
+        store,
+        lambda: Shift(list(zip(chosen := slots(), chosen[1:] + chosen[:1], strict=True))),
+        store,
+        lambda: Retract(slots(), random.randrange(num_slots), pairs(9)),
+    ]
+    drawn = [kinds[at % len(kinds)]() for at in range(length)]
+    random.shuffle(drawn)
+    steps = [mapping.Attach(), Slide(pairs(2 * num_slots)), *drawn, Inspect()]
+    return Scenario(SWA_POOL, config, steps, random.randrange(1000), form)
+
+
+def cases() -> Iterator[Case]:
+    plain = IndexForm()
+    variants: dict[str, tuple[Level, DtypeName, int, int, IndexForm]] = {
+        "bfloat16-page4": ("smoke", "bfloat16", 4, 4, plain),
+        "float8_e4m3fn-page1": ("standard", "float8_e4m3fn", 1, 12, plain),
+        "int32-slots": ("standard", "float16", 16, 8, IndexForm(slot_dtype="int32")),
+        "strided-indices": ("standard", "float32", 2, 4, IndexForm(stride=3)),
+    }
+    for dtype, page_size in zip(DTYPE_NAMES, (1, 2, 16, 64, 4), strict=True):
+        variants[f"{dtype}-page{page_size}-long"] = ("deep", dtype, page_size, 80, plain)
+    for name, variant in variants.items():
+        yield Case(f"pool.swa/traffic/{name}", variant[0], partial(_scenario, *variant[1:]))

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.mark.folder("pools")
+def test_cases(conforms, backend, case):
+    conforms(backend, case)

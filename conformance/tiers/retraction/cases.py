@@ -1,0 +1,172 @@
+"""This family's part of the catalog."""
+
+from collections.abc import Iterator
+from functools import partial
+from random import Random
+from typing import Any
+
+import msgspec
+
+from kvconform.conformance.caches import operations as cache_op
+from kvconform.conformance.lifecycle import moves
+from kvconform.conformance.lifecycle import operations as op
+from kvconform.conformance.tiers.retraction.components import HOST_LIFECYCLE, SWA_HOST
+from kvconform.contract.tiers.retraction import HostLifecycleConfig
+from kvconform.engine.component import Operation
+from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session, Step
+from kvconform.engine.values import Value
+from kvconform.scheduling.scheduler import Policy
+
+COMPONENTS = [HOST_LIFECYCLE, SWA_HOST]
+
+_BACKUP, _RESTORE, _DISCARD = (kind("a", "host_pool") for kind in (op.Backup, op.Restore, op.Discard))
+_WINDOW: dict[str, Any] = {"size_swa": 32, "sliding_window_size": 4, "host_size_swa": 16}
+_TOKENS = list(range(101, 111))
+
+
+def _config(**fields: Any) -> HostLifecycleConfig:
+    sizes: dict[str, Any] = {"size": 32, "page_size": 4, "host_size": 16, "max_requests": 4, "max_context_len": 32}
+    return HostLifecycleConfig(**sizes | fields)
+
+
+def _prefill(name: str, tokens: list[int], sampled: int | None = 7) -> list[Call]:
+    return [
+        Call(op.NewRequest(tokens), name=name),
+        Call(op.Admit(name)),
+        Call(op.Extend([name], [len(tokens)], [sampled])),
+    ]
+
+
+def _resume(length: int = 10) -> list[Call]:
+    """Another request has used the slots meanwhile."""
+    other = [*_prefill("b", list(range(201, 221))), Call(op.Release("b", is_insert=False))]
+    again = [Call(op.Admit("a")), Call(op.Extend(["a"], [length], [None], compute=False))]
+    return [Call(op.Release("a", is_insert=False)), *other, *again]
+
+
+def _room(full: int, window: int | None = None) -> dict[str, Value]:
+    return {"host_available_size": full} | ({} if window is None else {"swa_host_available_size": window})
+
+
+_A = _prefill("a", _TOKENS)
+_STORIES: dict[str, tuple[Level, HostLifecycleConfig, list[Call]]] = {
+    "a-request-comes-back-from-the-host": (
+        "standard",
+        _config(),
+        [
+            *(*_A, Call(_BACKUP, True, _room(4)), *_resume()),
+            *(Call(_RESTORE, state=_room(16)), Call(op.ReadKv("a"), {"full": _TOKENS})),
+        ],
+    ),
+    "the-last-window-comes-back-too": (
+        "smoke",
+        _config(**_WINDOW),
+        [
+            *(*_A, Call(_BACKUP, True, _room(4, 8)), *_resume(), Call(_RESTORE, state=_room(16, 16))),
+            *(Call(op.Slide("a", 10)), Call(op.ReadKv("a"), {"full": _TOKENS, "swa": [None] * 4 + _TOKENS[4:]})),
+        ],
+    ),
+    "a-backup-that-does-not-fit-holds-nothing": (
+        "standard",
+        _config(host_size=8),
+        [*_A, Call(_BACKUP, False, _room(8)), Call(_DISCARD, state=_room(8))],
+    ),
+    "a-window-that-does-not-fit-holds-nothing": (
+        "standard",
+        _config(**_WINDOW | {"host_size_swa": 4}),
+        [*_A, Call(_BACKUP, False, _room(16, 4))],
+    ),
+    "a-short-pool-evicts-the-whole-amount": (
+        "standard",
+        _config(),
+        [
+            *(*_prefill("b", [1, 2, 3, 4]), Call(op.Release("b")), *_prefill("c", [5, 6, 7, 8]), Call(op.Release("c"))),
+            *(Call(op.MakeRoom(32), state=_room(8)), *_A, Call(_BACKUP, True, _room(4) | {"host_nodes": []})),
+            *(Call(_DISCARD, state=_room(16)), Call(_DISCARD, state=_room(16))),
+        ],
+    ),
+    "one-token-saves-nothing": (
+        "standard",
+        _config(),
+        [*_prefill("a", [1], sampled=None), Call(_BACKUP, True, _room(16)), Call(_RESTORE)],
+    ),
+}
+_ILLEGAL: dict[str, tuple[HostLifecycleConfig, list[Call], Operation]] = {
+    "window-slots-are-gone": (
+        _config(**_WINDOW, debug=True),
+        [*_prefill("a", [*_TOKENS, 1, 2], sampled=None), Call(op.Slide("a", 12))],
+        _BACKUP,
+    ),
+    "restore-at-another-length": (
+        _config(debug=True),
+        [*_prefill("a", _TOKENS[:8]), Call(_BACKUP, True), Call(op.Decode(["a"], [8]))],
+        _RESTORE,
+    ),
+}
+
+
+class _ToHost:
+    """A session in which a scheduler's backups go to the host pool."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._session, name)
+
+    def call(self, operation: Operation, name: str | None = None) -> Value:
+        if isinstance(operation, op.Backup | op.Restore | op.Discard):
+            operation = msgspec.structs.replace(operation, backend="host_pool")
+        return self._session.call(operation, name)
+
+
+class WithHostPool(Move, frozen=True):
+    step: Step
+
+    def play(self, session: Session) -> None:
+        redirected: Any = _ToHost(session)
+        self.step.play(redirected)
+
+
+def _traffic(config: HostLifecycleConfig, num_ticks: int, random: Random) -> Scenario:
+    steps: list[Step] = []
+    for _ in range(num_ticks):
+        lengths = random.randint(1, 11), random.randint(2, 9), random.randrange(16)
+        chances: dict[float, Step] = {
+            0.6: moves.Arrive(*lengths, variant=random.randrange(3)),
+            1.0: moves.Tick(Policy(random.randint(4, 16), random.randrange(4), back_up=True)),
+            0.5: moves.Retract(random.randrange(4), back_up=True),
+            0.15: moves.Abort(random.randrange(6), keep=True),
+        }
+        steps += [step for chance, step in chances.items() if random.random() < chance]
+    return Scenario(HOST_LIFECYCLE, config, [*map(WithHostPool, [*steps, moves.Drain()])])
+
+
+def cases() -> Iterator[Case]:
+    for name, (level, config, calls) in _STORIES.items():
+        yield Case.fixed(f"story/{name}", level, Scenario(HOST_LIFECYCLE, config, calls))
+    for name, (config, calls, wrong) in _ILLEGAL.items():
+        yield Case.fixed(
+            f"illegal/{name}", "standard", Scenario(HOST_LIFECYCLE, config, [*calls, Call(wrong, illegal=True)])
+        )
+    stacks: dict[str, tuple[Level, int, HostLifecycleConfig]] = {
+        "paged": ("standard", 10, _config(host_size=24)),
+        "window": ("standard", 10, _config(**_WINDOW | {"sliding_window_size": 6})),
+        "token-long": ("deep", 150, _config(page_size=1, eviction_policy="lfu")),
+        "speculative-long": ("deep", 150, _config(speculative=True, is_eagle=True, need_sort=True)),
+        "window-long": (
+            "deep",
+            150,
+            _config(**_WINDOW | {"page_size": 2, "sliding_window_size": 5, "host_size_swa": 8}),
+        ),
+    }
+    for name, (level, num_ticks, config) in stacks.items():
+        yield Case(f"{HOST_LIFECYCLE.name}/scheduler/{name}", level, partial(_traffic, config, num_ticks))
+
+    slots = [4, 5, 6, 7]
+    as_a_tree = [
+        *(Call(cache_op.Alloc(4), slots), Call(cache_op.Insert([1, 2, 3, 4], slots), {"prefix_len": 0})),
+        Call(cache_op.Evict(swa_num_tokens=1), {"num_tokens": 4, "swa_num_tokens": 4}, {"tree": []}),
+    ]
+    scenario = Scenario(SWA_HOST, _config(**_WINDOW).prefix_cache(), as_a_tree)
+    yield Case.fixed("story/an-evicted-node-does-not-go-to-the-host", "smoke", scenario)

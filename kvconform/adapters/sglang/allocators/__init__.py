@@ -1,0 +1,65 @@
+"""SGLang's token, paged, SWA and Mamba allocators."""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from kvconform.adapters.sglang.installation import Installation
+from kvconform.adapters.sglang.part import Part, hollow, real
+from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
+from kvconform.contract.allocators import Segment
+from kvconform.contract.allocators.mamba import MambaConfig
+from kvconform.contract.configs import AllocatorConfig
+
+
+def arguments(sglang: Installation, config: AllocatorConfig, kvcache: Any) -> dict[str, Any]:
+    """The keywords that all of SGLang's allocators take."""
+    dtype = getattr(kvcache, "dtype", torch.bfloat16)
+    return {"dtype": dtype, "device": sglang.device.type, "kvcache": real(kvcache), "need_sort": config.need_sort}
+
+
+def with_full_segments(allocator: Any) -> Any:
+    """`free_full_segments` came with 0.5.23. Before, it is the allocator's own `free_segments` over `free_full`."""
+
+    def free_full_segments(segments: Iterable[Segment]) -> None:
+        full_side = SimpleNamespace(
+            page_size=allocator.page_size, free_segment=lambda slots, start_pos: allocator.free_full(slots)
+        )
+        type(allocator).free_segments(full_side, segments)
+
+    if not hasattr(allocator, "free_full_segments"):
+        allocator.free_full_segments = free_full_segments
+    return allocator
+
+
+def token(sglang: Installation, cls: Any, config: TokenConfig, kvcache: Any = None) -> Any:
+    return cls(config.size, **arguments(sglang, config, kvcache))
+
+
+def paged(sglang: Installation, cls: Any, config: PagedConfig, kvcache: Any = None) -> Any:
+    return cls(config.size, page_size=config.page_size, **arguments(sglang, config, kvcache))
+
+
+def swa(sglang: Installation, cls: Any, config: SwaConfig, kvcache: Any = None) -> Any:
+    kvcache = hollow(sglang.find("mem_cache.swa_memory_pool:SWAKVPool")) if kvcache is None else kvcache
+    allocator = cls(config.size, config.size_swa, page_size=config.page_size, **arguments(sglang, config, kvcache))
+    return with_full_segments(allocator)
+
+
+def mamba(sglang: Installation, cls: Any, config: MambaConfig) -> Any:
+    return cls(size=config.size, device=sglang.device.type)
+
+
+PARTS = {
+    MambaConfig.component: Part("mem_cache.allocator.mamba:MambaSlotAllocator", mamba),
+    TokenConfig.component: Part("mem_cache.allocator:TokenToKVPoolAllocator", token),
+    PagedConfig.component: Part(
+        "mem_cache.allocator:PagedTokenToKVPoolAllocator",
+        paged,
+        hook="paged",
+        ascend="hardware_backend.npu.allocator_npu:NPUPagedTokenToKVPoolAllocator",
+    ),
+    SwaConfig.component: Part("mem_cache.allocator.swa:SWATokenToKVPoolAllocator", swa),
+}

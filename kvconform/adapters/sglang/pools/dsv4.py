@@ -1,0 +1,105 @@
+"""SGLang's DeepSeek-V4 pool, and each of its parts."""
+
+from typing import Any
+
+import torch
+
+from kvconform.adapters.sglang.installation import Installation
+from kvconform.adapters.sglang.limits import fp8_obstacle, refuse
+from kvconform.adapters.sglang.part import Part, not_on_ascend
+from kvconform.adapters.sglang.pools.dsa import check_index_layout
+from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config, PagesConfig
+from kvconform.engine.errors import UnsupportedError
+
+_WIDTHS = {"qk_nope_head_dim": 448, "qk_rope_head_dim": 64}
+_FUSED_WRITES = ["set_key_buffer_fused", "set_swa_key_buffer_radix_fused", "set_extra_key_buffer_fused"]
+_WRITES = [*_FUSED_WRITES, "set_key_buffer", "set_swa_key_buffer", "set_extra_key_buffer", "set_index_k_scale_buffer"]
+_RENAMED_IN_1_0 = {
+    "get_swa_key_buffer": "get_swa_key_buffer_radix",
+    "get_c128_state_buf_infos": "get_request_state_buf_infos",
+    "clear_c128_req_state": "clear_request_scoped_state",
+}
+
+
+def _arguments(sglang: Installation, config: PagesConfig | Dsv4Config) -> dict[str, Any]:
+    if getattr(config, "scale_floor", 1e-4) != 1e-4:
+        raise UnsupportedError("SGLang's fused write has the scale floor 1e-4")
+    return {
+        "page_size": config.page_size,
+        "dtype": torch.float8_e4m3fn,
+        "device": sglang.device.type,
+        "enable_memory_saver": False,
+    }
+
+
+def _part(sglang: Installation, config: PagesConfig) -> dict[str, Any]:
+    if config.spare_slots is not None:
+        raise UnsupportedError("SGLang's parts get their spare slots from the whole pool")
+    return {"size": config.size, "layer_num": config.layer_num, **_arguments(sglang, config)}
+
+
+def _limited(sglang: Installation, pool: Any) -> Any:
+    """The pool, whose writes are unsupported on a device with another fp8: each of them takes or makes fp8."""
+    refuse(pool, _WRITES, fp8_obstacle(sglang))
+    return pool
+
+
+def keys(sglang: Installation, cls: Any, config: Dsv4KvConfig) -> Any:
+    return _limited(sglang, cls(**_WIDTHS, **_part(sglang, config)))
+
+
+def index(sglang: Installation, cls: Any, config: Dsv4IndexConfig) -> Any:
+    _check_index(sglang, config)
+    return _limited(sglang, cls(index_head_dim=128, **_part(sglang, config)))
+
+
+def _check_index(sglang: Installation, config: Dsv4IndexConfig) -> None:
+    if config.layer_num:
+        check_index_layout(sglang)
+    if config.layer_num and config.page_size != 64:
+        raise UnsupportedError("SGLang writes index pages of 64 slots only")
+
+
+def whole(sglang: Installation, cls: Any, config: Dsv4Config, create: object) -> Any:
+    """SGLang takes the ratios of the whole model, an exclusive `end_layer`, and its rings from the settings."""
+    _check_index(sglang, config.parts()[3])
+    draft = {"speculative_algorithm": "EAGLE", "speculative_num_draft_tokens": 4}
+    sglang.configure(**(draft if config.speculative else {}))
+    sizes = ("swa_size", "swa_page_size", "c4_size", "c128_size", "c4_state_pool_size", "c128_state_pool_size")
+    pool = cls(
+        max_num_reqs=0,
+        num_req_slots=0,
+        c4_state_dtype=getattr(torch, config.state_dtype),
+        c128_state_dtype=getattr(torch, config.state_dtype),
+        indexer_head_dim=128,
+        layer_num=len(config.compression_ratios),
+        compression_ratios=[*[0] * config.start_layer, *config.compression_ratios],
+        start_layer=config.start_layer,
+        end_layer=config.start_layer + len(config.compression_ratios),
+        enable_hisparse=config.enable_hisparse,
+        **{name: getattr(config, name) for name in sizes},
+        **_WIDTHS,
+        **_arguments(sglang, config),
+    )
+    for old, new in _RENAMED_IN_1_0.items():
+        if not hasattr(pool, old):
+            setattr(pool, old, getattr(pool, new))
+    return _limited(sglang, pool)
+
+
+def _left_out(sglang: Installation) -> list[str]:
+    """The fused writes are compiled for a GPU."""
+    return _FUSED_WRITES * (sglang.device.type != "cuda")
+
+
+PARTS = {
+    config.component: Part(
+        f"mem_cache.deepseek_v4_memory_pool:{name}", build, obstacle=not_on_ascend, left_out=_left_out
+    )
+    for config, name, build in (
+        (Dsv4KvConfig, "DeepSeekV4SingleKVPool", keys),
+        (HiSparseC4Config, "HiSparseC4DevicePool", keys),
+        (Dsv4IndexConfig, "DeepSeekV4IndexerPool", index),
+        (Dsv4Config, "DeepSeekV4TokenToKVPool", whole),
+    )
+}

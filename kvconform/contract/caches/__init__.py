@@ -1,0 +1,191 @@
+"""The prefix caches' interfaces and records, with SGLang's names and argument order.
+
+A key is a list of *units* (tokens, or pairs of them with `is_eagle`), cut to whole pages. A node holds whole pages
+of units, with one slot for each. No call changes or keeps its arguments, and a result stays valid.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from kvconform.contract.caches.requests import Req, ReqKv
+
+
+@dataclass(slots=True)
+class RadixKey:
+    """`extra_key` and `cache_salt` together are a namespace. An empty salt is no salt."""
+
+    token_ids: Sequence[int]
+    """Each fits int64. An `array("q")` is the quickest to read."""
+    extra_key: str | None = None
+    _: KW_ONLY
+    cache_salt: str | None = None
+
+
+class MatchPrefixParams(NamedTuple):
+    key: RadixKey
+    cow_mamba: bool = False
+    """If the best node has a state, `req` gets a state slot with a copy of it."""
+    req: Req | None = None
+
+
+class MatchResult(NamedTuple):
+    """The three nodes differ only in a cache with a host tier. A node stays valid until it is evicted."""
+
+    device_indices: Tensor
+    last_device_node: Any
+    last_host_node: Any
+    best_match_node: Any
+    host_hit_length: int = 0
+    mamba_branching_seqlen: int | None = None
+    full_kv_hit_length: int = 0
+
+
+class InsertParams(NamedTuple):
+    key: RadixKey
+    value: Tensor
+    """A row with a slot for each unit. The tree takes or frees those from `prev_prefix_len` to the key's end."""
+    mamba_value: Tensor | None = None
+    """One state slot. It stays the caller's if the result says `mamba_exist`."""
+    prev_prefix_len: int = 0
+    """That many slots are the tree's own, from a match that is still locked."""
+    swa_evicted_seqlen: int = 0
+    """The caller's slots before this position have no window slots."""
+    chunked: bool = False
+    priority: int = 0
+
+
+class InsertResult(NamedTuple):
+    prefix_len: int
+    last_device_node: Any = None
+    mamba_exist: bool = False
+
+
+class EvictParams(NamedTuple):
+    num_tokens: int = 0
+    swa_num_tokens: int = 0
+    mamba_num: int = 0
+
+
+class EvictResult(NamedTuple):
+    num_tokens_evicted: int = 0
+    swa_num_tokens_evicted: int = 0
+    mamba_num_evicted: int = 0
+
+
+class IncLockRefResult(Protocol):
+    """One lock. Both members are opaque: a caller only hands them back."""
+
+    @property
+    def swa_uuid_for_lock(self) -> Any: ...
+
+    def to_dec_params(self) -> Any: ...
+
+
+class NodeInfo(NamedTuple):
+    """A copy of what one node holds."""
+
+    start: int
+    """The position of its first unit."""
+    slots: list[int]
+    locks: int
+    swa_slots: list[int] | None = None
+    """None for a tombstone."""
+    swa_locks: int = 0
+    mamba_slot: int | None = None
+    mamba_locks: int = 0
+
+
+class PrefixCache(Protocol):
+    """A tree, or the chunk cache, which keeps nothing.
+
+    Its factory also takes `token_to_kv_pool_allocator=` and `req_to_token_pool=`. Without the first it builds the
+    allocator of its config. Only the calls on requests need the second.
+    """
+
+    page_size: int
+    sliding_window_size: int | None
+    token_to_kv_pool_allocator: Any
+    req_to_token_pool: Any
+
+    def is_chunk_cache(self) -> bool: ...
+
+    def supports_swa(self) -> bool: ...
+
+    def supports_mamba(self) -> bool: ...
+
+    def reset(self) -> None:
+        """Forgets every node and lock. It frees nothing: the caller clears the allocators."""
+
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        """Finds the longest usable prefix. It may split a node, and it renews stamps."""
+
+    def insert(self, params: InsertParams) -> InsertResult:
+        """`prefix_len` is the length that the tree had already."""
+
+    def inc_lock_ref(self, node: Any) -> IncLockRefResult:
+        """Keeps the node and its ancestors, the window that ends with it and its state from eviction."""
+
+    def dec_lock_ref(self, node: Any, params: Any, skip_swa: bool = False) -> None:
+        """`params` is the lock's `to_dec_params()`. `skip_swa` says that its window part is released already."""
+
+    def evict(self, params: EvictParams) -> EvictResult:
+        """Frees at least these amounts, as far as locks allow. Nodes go whole."""
+
+    def evict_for_alloc(self, params: EvictParams) -> EvictResult:
+        """The amounts are shortfalls: it also stops once the allocator has that much more room."""
+
+    def evictable_size(self) -> int: ...
+
+    def protected_size(self) -> int: ...
+
+    def swa_evictable_size(self) -> int: ...
+
+    def swa_protected_size(self) -> int: ...
+
+    def describe_nodes(self) -> list[NodeInfo]:
+        """Every node but the root, in any order. It is for checks, and SGLang has no such call."""
+
+    def available_and_evictable_str(self) -> str:
+        """One line for an out-of-memory message."""
+
+    def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
+        """Shares the row up to the last extend's length, and makes it the prefix of the next extend."""
+
+    def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
+        """Inserts or frees the request's slots up to that length, and releases its lock."""
+
+    def free_kv_row(self, kv: ReqKv, ranges: Sequence[tuple[int, int]]) -> None:
+        """Frees ascending, disjoint, half-open ranges of a request's row."""
+
+
+class SwaPrefixCache(PrefixCache, Protocol):
+    def dec_swa_lock_only(self, node: Any, swa_uuid_for_lock: Any) -> None:
+        """Releases the window part of a lock, and frees nothing."""
+
+
+class MambaPrefixCache(PrefixCache, Protocol):
+    mamba_allocator: Any
+    """The request table's, if there is a table."""
+
+    def mamba_evictable_size(self) -> int: ...
+
+    def mamba_protected_size(self) -> int: ...
+
+
+class PageHasher(Protocol):
+    """SHA-256 over the prior digest's bytes, then each token as 4 little-endian bytes. Digests are 64 hex digits.
+
+    With `bigram` a unit is two neighbouring tokens. A token outside uint32 is an IllegalCallError.
+    """
+
+    def hash(self, token_ids: Sequence[int], prior_hash: str | None = None, *, bigram: bool = False) -> str:
+        """One digest over all units, even if there are none."""
+
+    def hash_pages(self, token_ids: Sequence[int], prior_hash: str | None = None, *, bigram: bool = False) -> list[str]:
+        """One digest per page of units, each chained to the one before. The last page may be partial."""
+
+    def hash_to_int64(self, digest: str) -> int:
+        """The first 16 hex digits as a signed number."""

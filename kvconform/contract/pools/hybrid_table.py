@@ -1,0 +1,128 @@
+"""The request table of a Mamba model, which also hands out state slots and holds the states."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Protocol, get_args
+
+from torch import Tensor
+
+from kvconform.contract.allocators.mamba import MambaAllocator
+from kvconform.contract.configs import ReqToTokenConfig
+from kvconform.contract.pools import ReqToTokenPool, RequestKv, TransferCounter
+
+StateDtypeName = Literal["float32", "float16", "bfloat16"]
+
+
+class HybridReqToTokenConfig(ReqToTokenConfig, frozen=True, kw_only=True):
+    """`mamba_size` counts state slots, without the padding slot. A shape is that of one slot in one layer."""
+
+    component = "pool.hybrid_req_to_token"
+    mamba_size: int
+    mamba_layer_ids: tuple[int, ...] = (0,)
+    start_layer: int = 0
+    conv_shapes: tuple[tuple[int, ...], ...] = ((1,),)
+    conv_dtype: StateDtypeName = "bfloat16"
+    temporal_shape: tuple[int, ...] = (1,)
+    """It holds a 0 if the model has no temporal state."""
+    temporal_dtype: StateDtypeName = "float32"
+    enable_mamba_extra_buffer: bool = False
+    """Each request also gets tracking slots."""
+    enable_mamba_extra_buffer_lazy: bool = False
+    """It gets only the first of them."""
+    enable_overlap_schedule: bool = True
+    """It has two places for tracking slots, and not one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "mamba_size")
+        self._at_least(0, "start_layer")
+        layers = self.mamba_layer_ids
+        if not layers or len(set(layers)) < len(layers) or min(layers) < self.start_layer:
+            raise ValueError(f"mamba_layer_ids must be one or more distinct ids from start_layer on, not {layers}")
+        for shape in (*self.conv_shapes, self.temporal_shape):
+            if not 1 <= len(shape) <= 6 or min(shape) < 0:
+                raise ValueError(f"a state's shape must have 1 to 6 sizes, none negative, not {shape}")
+        for dtype in (self.conv_dtype, self.temporal_dtype):
+            if dtype not in get_args(StateDtypeName):
+                raise ValueError(f"a state's dtype must be one of {get_args(StateDtypeName)}, not {dtype!r}")
+        if self.enable_mamba_extra_buffer_lazy and not self.enable_mamba_extra_buffer:
+            raise ValueError("enable_mamba_extra_buffer_lazy needs enable_mamba_extra_buffer")
+
+
+class MambaState(NamedTuple):
+    """Each tensor is `[layers, slots, ...]`, or `[slots, ...]` where it is of one layer."""
+
+    conv: list[Tensor]
+    temporal: Tensor
+
+
+class MambaPool(Protocol):
+    """The states of slots 0 to `size`. Slot 0 is padding: it may be read, but is no call's target."""
+
+    size: int
+    mamba_cache: MambaState
+
+    def clear_slots(self, indices: Tensor) -> None:
+        """Zeroes these states in every layer."""
+
+    def copy_from(self, src_indices: Tensor, dst_indices: Tensor) -> None:
+        """Copies states in every layer. No slot is both a source and a target, and no target repeats."""
+
+    def get_cpu_copy(self, indices: Tensor) -> Any:
+        """A snapshot of these states. Its form is the pool's own."""
+
+    def load_cpu_copy(self, mamba_cache_cpu: Any, indices: Tensor) -> None:
+        """Writes state `i` of a snapshot to `indices[i]`."""
+
+
+class MambaRequestKv(RequestKv, Protocol):
+    mamba_pool_idx: Tensor | None
+    """The state slot, as an int64 tensor of no dimensions."""
+    mamba_needs_clear: bool
+    """Set with a new slot, which still holds its last owner's state. The caller clears it and resets this."""
+    mamba_ping_pong_track_buffer: Tensor | None
+    """The tracking slots. -1 is an unused place."""
+    mamba_next_track_idx: int | None
+    mamba_last_track_idx: int | None
+    """The place with the latest tracked state."""
+
+
+class MambaRequest(Protocol):
+    @property
+    def kv(self) -> MambaRequestKv: ...
+
+
+class HybridReqToTokenPool(ReqToTokenPool, Protocol):
+    """`free` gives back the row alone. `clear` also resets the allocator and both maps; the states stay."""
+
+    mamba_allocator: MambaAllocator
+    mamba_pool: MambaPool
+    req_index_to_mamba_index_mapping: Tensor
+    """int32 `[size + 1]`. Only `alloc` and `clear` write it."""
+    req_index_to_mamba_ping_pong_track_buffer_mapping: Tensor
+    """int64 `[size + 1, places]`. It is there only with the extra buffer."""
+
+    def alloc(self, reqs: Sequence[Any]) -> list[int] | None:
+        """Gives each MambaRequest what it lacks: a row, then a state slot, then tracking slots.
+
+        If anything runs short, it returns None and changes nothing.
+        """
+
+    def free_mamba_cache(self, req: MambaRequest, mamba_ping_pong_track_buffer_to_keep: int | None = None) -> None:
+        """Frees the state slot, then the tracking slots. The one at the place to keep passes to the caller."""
+
+    def get_mamba_indices(self, req_indices: Tensor) -> Tensor:
+        """The state slots of these rows."""
+
+    def translate_mamba_indices(self, mamba_indices: Tensor) -> Tensor:
+        """Where these slots lie in the pool. That is the slots themselves."""
+
+    def set_mamba_ping_pong_slot(self, req: MambaRequest, idx: int, value: int | Tensor) -> None:
+        """Puts a slot of the caller's, or -1, at a tracking place. What was there passes to the caller."""
+
+    def donate_mamba_ping_pong_slot(self, req: MambaRequest, new_slot: Tensor) -> Tensor:
+        """Swaps the slot of the latest tracked state for `new_slot`. Both have one element."""
+
+    def mamba2_layer_cache(self, layer_id: int) -> MambaState:
+        """Views of one layer. It first waits for the transfer counter."""
+
+    def register_layer_transfer_counter(self, layer_transfer_counter: TransferCounter | None) -> None: ...

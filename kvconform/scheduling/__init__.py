@@ -1,0 +1,1 @@
+"""A small server's side of the memory layer: the requests of a workload, and the scheduler that runs them."""

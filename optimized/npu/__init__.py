@@ -1,1 +1,0 @@
-"""The classes and layouts that only the Ascend backends have."""
