@@ -16,11 +16,11 @@ from msgspec.structs import replace as changed
 
 from kvconform.backends import load_backend
 from kvconform.conformance.catalog import all_cases
-from kvconform.conformance.pools.host import traffic as host
+from kvconform.conformance.pools.host import family as host
+from kvconform.conformance.pools.packed import family as packed_traffic
 from kvconform.conformance.pools.packed import moves as packed
-from kvconform.conformance.pools.packed import traffic as packed_traffic
 from kvconform.conformance.pools.packed.components import BY_NAME
-from kvconform.conformance.pools.swa import traffic as swa
+from kvconform.conformance.pools.swa import family as swa
 from kvconform.engine.context import Context
 from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.runner import run

@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from kvconform.backends import load_backend
 from kvconform.conformance.allocators.workload import sample, workload_cases
 from kvconform.conformance.catalog import COMPONENTS, all_cases
 from kvconform.engine.runner import run
@@ -69,6 +70,11 @@ def test_case_ids_are_unique_and_name_their_component():
     ids = [case.id for case in all_cases()]
     assert len(ids) == len(set(ids))
     assert {name.partition("/")[0] for name in ids} == set(COMPONENTS)
+
+
+@pytest.mark.parametrize("name", ["reference", "torch", "triton", "npu"])
+def test_a_built_in_backend_has_every_component(name):
+    assert set(load_backend(name, "cpu").factories) == set(COMPONENTS)
 
 
 def test_the_seed_alone_decides_a_generated_scenario():

@@ -17,12 +17,10 @@ import torch
 from msgspec.structs import replace
 
 from kvconform.backends import load_backend
-from kvconform.conformance.processes import Ended, run_apart
-from kvconform.conformance.tiers import cases as tier_cases
+from kvconform.conformance.catalog import FOLDER_OF, all_cases
+from kvconform.conformance.kit.processes import Ended, run_apart
 from kvconform.conformance.tiers import live
 from kvconform.conformance.tiers.harness import Harness
-from kvconform.conformance.tiers.retraction import cases as retraction_cases
-from kvconform.conformance.tiers.stores import cases as store_cases
 from kvconform.contract import IllegalCallError, MhaConfig, MlaConfig
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
 from kvconform.contract.caches.requests import Req
@@ -36,7 +34,11 @@ from kvconform.optimized.tiers.cache import TieredCache
 from kvconform.optimized.tiers.ranks import Group
 from kvconform.reference.backend import REFERENCE
 
-CASES = {case.id: case for family in (tier_cases, store_cases, retraction_cases) for case in family.cases()}
+CASES = {
+    case.id: case
+    for case in all_cases()
+    if FOLDER_OF[case.id.partition("/")[0]] == "tiers" and "/debug/" not in case.id
+}
 TORCH = load_backend("torch", "cpu")
 BOTH = pytest.mark.parametrize("backend", [REFERENCE, TORCH], ids=["reference", "torch"])
 CONFIG = TieredConfig(

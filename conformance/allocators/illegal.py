@@ -1,16 +1,15 @@
 """Calls that break a precondition. With `debug` on, each is refused, and the drain shows that nothing moved."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
 from kvconform.conformance.allocators.moves import Drain
-from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
-from kvconform.contract.configs import Config
-from kvconform.engine.component import Component, Operation
-from kvconform.engine.scenario import Call, Case, Move, Scenario
+from kvconform.conformance.kit import Examples
+from kvconform.engine.component import Operation
+from kvconform.engine.scenario import Call, Case, Step
 
-ROW = op.AllocExtend([0], [6], [-1])
+ROW = Call(op.AllocExtend([0], [6], [-1]))
 """At page size 4 it gives slots 4 to 9."""
 
 PAGED_WRONG: dict[str, list[Operation]] = {
@@ -53,72 +52,47 @@ WINDOW_WRONG: dict[str, list[Operation]] = {
 }
 
 
-def refused(
-    name: str,
-    component: Component,
-    config: Config,
-    before: Sequence[Operation],
-    wrong: Sequence[Operation],
-    drain: Callable[[], Move] = Drain,
-) -> Case:
-    calls = [*map(Call, before), *(Call(operation, illegal=True) for operation in wrong)]
-    closing = [Call(op.GroupEnd())] if op.GroupBegin() in before else []
-    return Case.fixed(f"illegal/{name}", "standard", Scenario(component, config, [*calls, *closing, drain()]))
+IN_A_GROUP: list[Operation | Step] = [
+    *(Call(op.GroupBegin()), Call(op.FreeSegment([8, 9], 4))),
+    *(op.Free([9]), op.AllocDecode([7], [9]), op.GroupBegin(), Call(op.GroupEnd())),
+]
 
-
-def refused_in_a_group(component: Component, config: Config, drain: Callable[[], Move] = Drain) -> Case:
-    before = [ROW, op.GroupBegin(), op.FreeSegment([8, 9], 4)]
-    wrong = [op.Free([9]), op.AllocDecode([7], [9]), op.GroupBegin()]
-    return refused("in-a-group", component, config, before, wrong, drain)
+_PAGED = Examples(PAGED, {"size": 16, "page_size": 4}, [ROW], [Drain()])
+_SWA = Examples(SWA, {"size": 16, "size_swa": 16, "page_size": 4}, [ROW], [Drain()])
+_SWA_BY_TOKEN = Examples(SWA, {"size": 4, "size_swa": 4, "page_size": 1}, closing=[Drain()])
 
 
 def cases() -> Iterator[Case]:
-    token = TokenConfig(size=4, debug=True)
-    yield refused(
-        "wrong-slots", TOKEN, token, [op.Alloc(2)], [op.Free([1, 1]), op.Free([3]), op.Free([0]), op.Alloc(-1)]
-    )
-    swa = SwaConfig(size=16, size_swa=16, page_size=4, debug=True)
-    for component, config in ((PAGED, PagedConfig(size=16, page_size=4, debug=True)), (SWA, swa)):
-        for name, wrong in (PAGED_WRONG | WINDOW_WRONG if component is SWA else PAGED_WRONG).items():
-            yield refused(name, component, config, [ROW], wrong)
-        yield refused_in_a_group(component, config)
-    yield refused("page-without-a-peer", SWA, swa, [ROW, op.FreeSwa([8])], [op.AllocDecode([7], [9])])
-    yield refused(
-        "last-loc-past-the-pool", PAGED, PagedConfig(size=16, page_size=4, debug=True), [], [op.AllocDecode([5], [23])]
-    )
-    by_token = SwaConfig(size=4, size_swa=4, page_size=1, debug=True)
+    token = Examples(TOKEN, {"size": 4}, [Call(op.Alloc(2))], [Drain()])
+    yield token.illegal("wrong-slots", op.Free([1, 1]), op.Free([3]), op.Free([0]), op.Alloc(-1))
+    yield from _PAGED.each_illegal({**PAGED_WRONG, "in-a-group": IN_A_GROUP})
+    yield from _SWA.each_illegal({**PAGED_WRONG, **WINDOW_WRONG, "in-a-group": IN_A_GROUP})
+    yield _SWA.illegal("page-without-a-peer", Call(op.FreeSwa([8])), op.AllocDecode([7], [9]))
+    yield _PAGED.but(opening=[]).illegal("last-loc-past-the-pool", op.AllocDecode([5], [23]))
     grows = [op.AllocExtend([0], [1], [-1]), op.AllocDecode([1], [-1]), op.AllocExtendSwaTail([0], [1], [-1], 1)]
-    yield refused("extend-at-page-size-1", SWA, by_token, [], grows)
+    yield _SWA_BY_TOKEN.illegal("extend-at-page-size-1", *grows)
     yield from _page_start_cases()
     yield from _nearly_illegal_cases()
 
 
 def _nearly_illegal_cases() -> Iterator[Case]:
-    """Legal calls at the edge of a check, with `debug` and without."""
     empty: list[Operation] = [op.Free([]), op.FreeSegment([], 1), op.FreeSegments([]), op.AllocExtend([6], [6], [9])]
     window: list[Operation] = [op.FreeSwa([0]), op.FreeSwa([]), op.FreeFull([]), op.Translate([-1, 0, 19])]
     window += [op.FreeSwa([8]), op.FreeSegments([op.Piece([4, 5, 6, 7], 0), op.Piece([8], 4)])]
-    for debug in (False, True):
-        name = f"edge/empty-and-padding{'-debug' * debug}"
-        paged = PagedConfig(size=16, page_size=4, debug=debug)
-        swa = SwaConfig(size=16, size_swa=16, page_size=4, free_rule="anywhere", debug=debug)
-        yield Case.fixed(name, "standard", Scenario(PAGED, paged, [*map(Call, [ROW, *empty]), Drain()]))
-        yield Case.fixed(name, "standard", Scenario(SWA, swa, [*map(Call, [ROW, *empty, *window]), Drain()]))
-        swa = SwaConfig(size=16, size_swa=16, page_size=4, free_rule="page_start", debug=debug)
-        dead = [ROW, op.FreeSwa([4, 8]), op.FreeFullSegments([op.Piece([8], 4)]), op.GroupBegin()]
-        dead += [op.FreeFullSegments([op.Piece([4], 0)]), op.GroupEnd()]
-        yield Case.fixed(
-            f"edge/dead-side-by-page{'-debug' * debug}", "standard", Scenario(SWA, swa, [*map(Call, dead), Drain()])
-        )
+    dead = [op.FreeSwa([4, 8]), op.FreeFullSegments([op.Piece([8], 4)]), op.GroupBegin()]
+    dead += [op.FreeFullSegments([op.Piece([4], 0)]), op.GroupEnd()]
+    for debug, suffix in ((False, ""), (True, "-debug")):
+        yield _PAGED.edge(f"empty-and-padding{suffix}", *empty, debug=debug)
+        yield _SWA.edge(f"empty-and-padding{suffix}", *empty, *window, free_rule="anywhere", debug=debug)
+        yield _SWA.edge(f"dead-side-by-page{suffix}", *dead, free_rule="page_start", debug=debug)
 
 
 def _page_start_cases() -> Iterator[Case]:
     inside = [op.FreeSegment([9], 5), op.FreeSegments([op.Piece([4, 5], 0), op.Piece([6, 7], 2)])]
-    paged = PagedConfig(size=16, page_size=4, free_rule="page_start", debug=True)
-    yield refused("segment-inside-a-page", PAGED, paged, [ROW], inside)
-    swa = SwaConfig(size=16, size_swa=16, page_size=4, free_rule="page_start", debug=True)
+    yield _PAGED.illegal("segment-inside-a-page", *inside, free_rule="page_start")
     dead = [op.FreeSegments([op.Piece([4], 0), op.Piece([8], 4)]), op.FreeFullSegments([op.Piece([9], 5)])]
-    yield refused("segment-inside-a-page-or-without-a-peer", SWA, swa, [ROW, op.FreeSwa([8])], [*inside, *dead])
-    swa = SwaConfig(size=4, size_swa=4, page_size=1, free_rule="page_start", debug=True)
+    name = "segment-inside-a-page-or-without-a-peer"
+    yield _SWA.illegal(name, Call(op.FreeSwa([8])), *inside, *dead, free_rule="page_start")
     wrong = [op.Free([1, 2]), op.FreeSwa([1, 2]), op.FreeSegment([1, 2], 0)]
-    yield refused("slot-without-a-peer", SWA, swa, [op.Alloc(2), op.FreeSwa([2])], wrong)
+    no_peer = Call(op.Alloc(2)), Call(op.FreeSwa([2]))
+    yield _SWA_BY_TOKEN.illegal("slot-without-a-peer", *no_peer, *wrong, free_rule="page_start")

@@ -72,3 +72,9 @@ UNIFIED_BOUND = Rule(
 )
 UNIFIED_DISJOINT = Rule("unified.disjoint", "Bound pages lie in the buffer, past the padding page, and share no byte.")
 UNIFIED_PACKED = Rule("unified.packed", "With eager compaction, neither side ever has a hole.")
+
+MAMBA_RESERVE = Rule(
+    "mamba.reserve",
+    "A group takes its slots into a reserve, or none if there are too few. `alloc(1)` uses the reserve first, "
+    "and the group's end frees the rest in order.",
+)

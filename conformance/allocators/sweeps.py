@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations_with_replacement, product
 from random import Random
-from typing import get_args
-
-import msgspec
+from typing import Any, get_args
 
 from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
 from kvconform.conformance.allocators.moves import Drain, Finish, FinishInPieces, Grow, Reset, ToggleGroup, decode
 from kvconform.conformance.allocators.traffic import PAGE_SIZES, WHOLE_ROW, config_of
 from kvconform.conformance.allocators.window_moves import FinishSideBySide, GrowWithTail, Slide
+from kvconform.conformance.kit import Examples
 from kvconform.contract.configs import AllocatorConfig, MergeRule
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Case, Level, Move, Scenario
@@ -139,20 +138,21 @@ def sweep_case(
     return Case(f"{component.name}/sweep/{name}-page{page_size}", level, build)
 
 
-def _merge_threshold(component: Component, page_size: int, rule: MergeRule | None) -> Scenario:
+def _merge_threshold(component: Component, name: str, level: Level, page_size: int, **fields: Any) -> Case:
     """Low pages are released, and 0 to 7 high ones are ready. Which ones a call gets shows whether it merged."""
     steps: list[Move] = []
     for ready, call in product(range(8), [Grow([(1, page_size + 1), (2, 0), (3, 1)]), decode([1, 2, 3])]):
         taken = [(0, 4 * page_size), (1, page_size), (2, 1), (4, (10 - ready) * page_size)]
         steps += [Reset(), Grow(taken), Finish([0]), call, Grow([(5, 1)])]
-    config = config_of(component, 16, page_size, need_sort=True)
-    return Scenario(component, msgspec.structs.replace(config, merge_rule=rule) if rule else config, steps)
+    return Examples(component, config_of(component, 16, page_size, need_sort=True, **fields)).sweep(
+        name, *steps, level=level
+    )
 
 
 def cases() -> Iterator[Case]:
     yield sweep_case(TOKEN, "batch-sizes", "standard", 1, batch_sizes(1, 2, 1023, 1025))
     yield sweep_case(TOKEN, "segment-cuts", "standard", 1, segment_cuts)
-    yield Case.fixed("sweep/merge", "standard", _merge_threshold(TOKEN, 1, None))
+    yield _merge_threshold(TOKEN, "merge", "standard", 1)
     yield sweep_case(PAGED, "doubling", "smoke", 16, doubling(1 << 10))
     yield sweep_case(PAGED, "doubling", "standard", 128, doubling(1 << 17))
     for component in (PAGED, SWA):
@@ -183,5 +183,5 @@ def cases() -> Iterator[Case]:
         yield sweep_case(component, "long-rows", "standard", 4, long_rows)
         yield sweep_case(component, "long-rows", "deep", 64, long_rows)
         for rule in get_args(MergeRule):
-            name = f"sweep/merge-{rule.replace('_', '-')}"
-            yield Case.fixed(name, "standard" if component is PAGED else "deep", _merge_threshold(component, 4, rule))
+            level = "standard" if component is PAGED else "deep"
+            yield _merge_threshold(component, f"merge-{rule.replace('_', '-')}", level, 4, merge_rule=rule)

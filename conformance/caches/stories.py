@@ -3,17 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec import UNSET
-
 from kvconform.conformance.caches import operations as op
 from kvconform.conformance.caches.components import CHUNK, MAMBA_RADIX, RADIX, SWA_RADIX
-from kvconform.contract.caches.configs import ChunkConfig, MambaRadixConfig, RadixConfig, SwaRadixConfig
-from kvconform.engine.component import Operation
-from kvconform.engine.scenario import Call, Case, Level, Scenario
-
-
-def step(operation: Operation, returns: Any = UNSET, name: str | None = None, **state: Any) -> Call:
-    return Call(operation, returns, state, name)
+from kvconform.conformance.kit import Examples, step
+from kvconform.engine.scenario import Call, Case
 
 
 def _put(tokens: list[int], slots: list[int], **fields: Any) -> list[Call]:
@@ -30,9 +23,9 @@ def _node(start: int, slots: list[int], locks: int = 0, **side: Any) -> dict[str
     return {"start": start, "slots": slots, "locks": locks, **side}
 
 
-def _radix(name: str, *steps: Call, level: Level = "smoke", **config: Any) -> Case:
-    config = {"size": 16, "page_size": 1} | config
-    return Case.fixed(f"story/{name}", level, Scenario(RADIX, RadixConfig(**config), steps))
+_RADIX = Examples(RADIX, {"size": 16, "page_size": 1})
+_WINDOW = Examples(SWA_RADIX, {"size": 16, "size_swa": 16, "page_size": 1, "sliding_window_size": 2})
+_STATES = Examples(MAMBA_RADIX, {"size": 16, "page_size": 1, "mamba_size": 3, "mamba_chunk_size": 2})
 
 
 def cases() -> Iterator[Case]:
@@ -49,11 +42,11 @@ def cases() -> Iterator[Case]:
         step(op.Evict(4), {"num_tokens": 0}, available_size=4),
         step(op.Free([2, 3, 4, 5]), available_size=8),
     ]
-    yield Case.fixed("story/it-keeps-nothing", "smoke", Scenario(CHUNK, ChunkConfig(size=8, page_size=2), steps))
+    yield Examples(CHUNK).story("it-keeps-nothing", *steps, size=8, page_size=2)
 
 
 def _tree_stories() -> Iterator[Case]:
-    yield _radix(
+    yield _RADIX.story(
         "a-match-splits-at-a-page-edge",
         *_put([1, 2, 3, 4, 5, 6, 7], [2, 3, 4, 5, 6, 7]),
         _match([1], []),
@@ -64,7 +57,7 @@ def _tree_stories() -> Iterator[Case]:
         _match([1, 2, 3, 4, 5, 6, 7, 8], [2, 3, 4, 5, 6, 7]),
         page_size=2,
     )
-    yield _radix(
+    yield _RADIX.story(
         "duplicates-go-back-node-by-node",
         *_put([1, 2, 3, 4], [2, 3, 4, 5]),
         _match([1, 2], [2, 3]),
@@ -74,7 +67,7 @@ def _tree_stories() -> Iterator[Case]:
         _match([1, 2, 3, 4, 5, 6], [2, 3, 4, 5, 10, 11]),
         page_size=2,
     )
-    yield _radix(
+    yield _RADIX.story(
         "namespaces-share-nothing",
         *_put([1, 2], [1, 2]),
         *_put([1, 2], [3, 4], extra_key="a"),
@@ -86,7 +79,7 @@ def _tree_stories() -> Iterator[Case]:
         _match([1, 2], [], extra_key="ab"),
         _match([1, 2], [1, 2]),
     )
-    yield _radix(
+    yield _RADIX.story(
         "an-eagle-unit-is-a-pair",
         *_put([1, 2, 3, 4], [1, 2, 3]),
         _match([1], []),
@@ -95,7 +88,7 @@ def _tree_stories() -> Iterator[Case]:
         _match([1, 9, 3], []),
         is_eagle=True,
     )
-    yield _radix(
+    yield _RADIX.story(
         "every-bit-of-a-token-counts",
         *_put([5, 7, -1], [1, 2, 3]),
         _match([5 + 2**32], []),
@@ -103,7 +96,7 @@ def _tree_stories() -> Iterator[Case]:
         _match([5, 7, -2], [1, 2]),
     )
     long_key, long_row = list(range(4096)), list(range(4, 4100))
-    yield _radix(
+    yield _RADIX.story(
         "a-split-pins-no-memory",
         *_put(long_key, long_row),
         _match(long_key[:4], long_row[:4]),
@@ -114,7 +107,7 @@ def _tree_stories() -> Iterator[Case]:
         page_size=4,
     )
     chain = list(range(1, 1201))
-    yield _radix(
+    yield _RADIX.story(
         "a-chain-deeper-than-the-call-stack",
         *_put(chain, chain),
         step(op.MatchEveryPrefix(chain)),
@@ -128,7 +121,7 @@ def _tree_stories() -> Iterator[Case]:
 
 
 def _eviction_stories() -> Iterator[Case]:
-    yield _radix(
+    yield _RADIX.story(
         "a-lock-survives-a-split",
         *_put([1, 2, 3], [1, 2, 3]),
         *_put([4, 5], [4, 5]),
@@ -139,7 +132,7 @@ def _eviction_stories() -> Iterator[Case]:
         step(op.DecLockRef("lock"), protected_size=0, evictable_size=2),
         step(op.Evict(2), {"num_tokens": 2}, tree=[]),
     )
-    yield _radix(
+    yield _RADIX.story(
         "a-split-keeps-the-created-stamp",
         *_put([1, 2], [1, 2]),
         *_put([3], [3]),
@@ -147,7 +140,7 @@ def _eviction_stories() -> Iterator[Case]:
         step(op.Evict(2), {"num_tokens": 2}, tree=[_node(0, [3])]),
         eviction_policy="fifo",
     )
-    yield _radix(
+    yield _RADIX.story(
         "a-split-renews-both-halves",
         *_put([1, 2], [1, 2]),
         *_put([3, 4], [3, 4]),
@@ -174,14 +167,10 @@ def _eviction_stories() -> Iterator[Case]:
     }
     for policy, order in orders.items():
         ending = [step(op.Evict(4), {"num_tokens": 4}), step(op.Alloc(5), [5, *order])]
-        yield _radix(f"order-of-{policy}", *four_leaves, *ending, size=5, eviction_policy=policy)
+        yield _RADIX.story(f"order-of-{policy}", *four_leaves, *ending, size=5, eviction_policy=policy)
 
 
 def _window_stories() -> Iterator[Case]:
-    def story(name: str, *steps: Call) -> Case:
-        config = SwaRadixConfig(size=16, size_swa=16, page_size=1, sliding_window_size=2)
-        return Case.fixed(f"story/{name}", "smoke", Scenario(SWA_RADIX, config, steps))
-
     def freed(slots: int, window_slots: int) -> dict[str, int]:
         return {"num_tokens": slots, "swa_num_tokens": window_slots}
 
@@ -193,7 +182,7 @@ def _window_stories() -> Iterator[Case]:
         step(op.IncLockRef("leaf"), name="lock", protected_size=5, swa_protected_size=2, swa_evictable_size=3),
         step(op.Evict(0, 1), freed(0, 3), tree=[_node(0, [1, 2, 3], 1, swa_slots=None, swa_locks=0), last_window]),
     ]
-    yield story(
+    yield _WINDOW.story(
         "a-match-needs-a-whole-window",
         *locked_tombstone,
         _match([1, 2, 3], [], walked=3),
@@ -204,7 +193,7 @@ def _window_stories() -> Iterator[Case]:
         step(op.DecLockRef("lock"), evictable_size=5),
         step(op.Evict(9), freed(5, 0), full_available_size=16),
     )
-    yield story(
+    yield _WINDOW.story(
         "a-locked-tombstone-keeps-its-slots",
         *locked_tombstone,
         step(op.Alloc(3), [6, 7, 8]),
@@ -216,7 +205,7 @@ def _window_stories() -> Iterator[Case]:
         ),
         step(op.DecLockRef("lock"), swa_evictable_size=5),
     )
-    yield story(
+    yield _WINDOW.story(
         "an-unlocked-tombstone-takes-the-callers-slots",
         step(op.Alloc(6), [1, 2, 3, 4, 5, 6]),
         step(op.FreeSwa([1, 2, 3, 4])),
@@ -225,7 +214,7 @@ def _window_stories() -> Iterator[Case]:
         step(op.Insert([1, 2, 3], [4, 5, 6], swa_evicted_seqlen=1), {"prefix_len": 3}, full_available_size=13),
         _match([1, 2, 3], [1, 5, 6]),
     )
-    yield story(
+    yield _WINDOW.story(
         "a-removed-leaf-counts-on-both-sides",
         *_put([1, 2], [1, 2]),
         *_put([3, 4], [3, 4]),
@@ -236,10 +225,6 @@ def _window_stories() -> Iterator[Case]:
 
 
 def _state_stories() -> Iterator[Case]:
-    def story(name: str, *steps: Call) -> Case:
-        config = MambaRadixConfig(size=16, page_size=1, mamba_size=3, mamba_chunk_size=2)
-        return Case.fixed(f"story/{name}", "smoke", Scenario(MAMBA_RADIX, config, steps))
-
     def match(tokens: list[int], slots: list[int], walked: int, branching: int | None) -> Call:
         due = {"indices": slots, "full_kv_hit_length": walked, "mamba_branching_seqlen": branching}
         return step(op.MatchPrefix(tokens), due, "best")
@@ -249,7 +234,7 @@ def _state_stories() -> Iterator[Case]:
         *_put([1], [1], mamba_slot=1),
         *_put([1, 2, 3, 4], [2, 3, 4, 5], mamba_slot=2),
     ]
-    yield story(
+    yield _STATES.story(
         "a-match-ends-at-a-state",
         *two_states,
         match([1, 2, 3, 9], [1], walked=3, branching=2),
@@ -259,7 +244,7 @@ def _state_stories() -> Iterator[Case]:
         step(op.Insert([], [], mamba_slot=3), {"prefix_len": 0, "mamba_exist": True}),
         step(op.MambaFree([3]), mamba_available_size=1, mamba_evictable_size=2),
     )
-    yield story(
+    yield _STATES.story(
         "a-lock-holds-one-state",
         *two_states,
         match([1, 2, 3, 4], [1, 3, 4, 5], walked=4, branching=None),

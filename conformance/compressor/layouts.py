@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvconform.conformance.compressor.plans import ring_size
+from kvconform.conformance.kit import Examples
 from kvconform.contract.compressor import DecodePlanConfig
 from kvconform.engine.component import Component
 
@@ -29,6 +30,11 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 
 def config_of(component: Component, layout: str, **fields: Any) -> Any:
     return component.config_type(**LAYOUTS[layout] | fields)
+
+
+def examples(component: Component, layout: str) -> Examples:
+    """A component with a state pool starts with a pattern in it."""
+    return Examples(component, LAYOUTS[layout], fill=0 if "size" in component.config_type.__struct_fields__ else None)
 
 
 def pool_size(layout: str, num_rows: int, length: int) -> int:

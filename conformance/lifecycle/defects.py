@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvconform.conformance.caches.stories import step
+from kvconform.conformance.kit import step
 from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.lifecycle.stories import admitted, lengths, prefilled, span, story
 from kvconform.engine.scenario import Case

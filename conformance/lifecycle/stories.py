@@ -1,22 +1,16 @@
 """Short stories with literal numbers. They bind the reference too."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from kvconform.conformance.caches.stories import step
+from kvconform.conformance.kit import Examples, step
 from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.lifecycle.components import LIFECYCLE
-from kvconform.contract.lifecycle import LifecycleConfig
-from kvconform.engine.scenario import Call, Case, Level, Scenario
+from kvconform.engine.scenario import Call, Case
 
-
-def config_of(**fields: Any) -> LifecycleConfig:
-    fields = {"size": 32, "page_size": 4, "max_requests": 2, "max_context_len": 32} | fields
-    return LifecycleConfig(**fields)
-
-
-def story(name: str, *steps: Call, level: Level = "standard", **fields: Any) -> Case:
-    return Case.fixed(f"story/{name}", level, Scenario(LIFECYCLE, config_of(**fields), steps))
+EXAMPLES = Examples(LIFECYCLE, {"size": 32, "page_size": 4, "max_requests": 2, "max_context_len": 32})
+story = partial(EXAMPLES.story, level="standard")
 
 
 def span(first: int, last: int) -> list[int]:

@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kvconform.conformance.kit import Examples
 from kvconform.conformance.pools import operations as op
 from kvconform.conformance.pools.components import MHA, MLA
 from kvconform.conformance.pools.stories import rows
 from kvconform.contract import MhaConfig, MlaConfig
 from kvconform.engine.component import Operation
-from kvconform.engine.scenario import Call, Case, Scenario
+from kvconform.engine.scenario import Call, Case
 
 
 def cases() -> Iterator[Case]:
     one, two, wide = rows("float16", [1], [2]), rows("float16", [1, 2], [3, 4]), rows("float32", [1], [2])
     common: dict[str, Any] = {"size": 8, "page_size": 4, "dtype": "float16", "layer_num": 2, "start_layer": 3}
-    mha = MhaConfig(**common, head_num=1, head_dim=1, debug=True)
-    mla = MlaConfig(**common, kv_lora_rank=1, qk_rope_head_dim=1, debug=True)
+    mha = MhaConfig(**common, head_num=1, head_dim=1)
+    mla = MlaConfig(**common, kv_lora_rank=1, qk_rope_head_dim=1)
     for component, config, write in ((MHA, mha, op.SetKv), (MLA, mla, op.SetParts)):
         wrong: dict[str, list[Operation]] = {
             "slot-out-of-range": [
@@ -36,6 +37,4 @@ def cases() -> Iterator[Case]:
             wrong["wrong-commit"] = [op.SetPrefixes(3, [4, 5], one, one, commit_lens=[count]) for count in (-1, 3)]
             wrong["mixed-dtypes"] = [op.SetKv(3, [4, 5], one, wide)]
             wrong["wrong-scale"] = [op.SetKv(3, [4, 5], wide, wide, 1.0, scale) for scale in (0.0, -1.0, 1e39)]
-        for name, operations in wrong.items():
-            steps = [Call(op.Backup([6, 7]), name="b"), *(Call(each, illegal=True) for each in operations)]
-            yield Case.fixed(f"illegal/{name}", "standard", Scenario(component, config, steps, fill=0))
+        yield from Examples(component, config, [Call(op.Backup([6, 7]), name="b")], fill=0).each_illegal(wrong)

@@ -25,11 +25,6 @@ TRANSLATE = Rule(
 )
 
 # The request table of a Mamba model
-MAMBA_RESERVE = Rule(
-    "mamba.reserve",
-    "A group takes its slots into a reserve, or none if there are too few. `alloc(1)` uses the reserve first, "
-    "and the group's end frees the rest in order.",
-)
 MAMBA_ADMIT = Rule(
     "mamba.admit",
     "Each request gets what it lacks of a row, a state slot and tracking slots, and the maps record them. "

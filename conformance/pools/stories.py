@@ -6,13 +6,14 @@ from typing import Any
 import msgspec
 import torch
 
+from kvconform.conformance.kit import Examples
 from kvconform.conformance.pools import operations as op
 from kvconform.conformance.pools import queries
 from kvconform.conformance.pools.components import MHA, MLA
 from kvconform.contract import MhaConfig, MlaConfig
 from kvconform.contract.configs import DtypeName
 from kvconform.engine.context import IndexForm
-from kvconform.engine.scenario import Call, Case, Scenario
+from kvconform.engine.scenario import Call, Case
 from kvconform.engine.tensors import TensorRecord
 
 _GETTERS = ("get_key_buffer", "get_value_buffer", "get_kv_buffer")
@@ -32,14 +33,9 @@ def read(operation: op.Read | op.GetParts, **parts: TensorRecord) -> Call:
     return Call(operation, msgspec.to_builtins(parts))
 
 
-def _mha(name: str, dtype: DtypeName, dim: int, *steps: Call, **config: Any) -> Case:
-    config = {"size": 8, "page_size": 4, "layer_num": 2, "head_num": 1} | config
-    return Case.fixed(f"story/{name}", "smoke", Scenario(MHA, MhaConfig(dtype=dtype, head_dim=dim, **config), steps))
-
-
-def _mla(name: str, dtype: DtypeName, *steps: Call) -> Case:
-    config = MlaConfig(size=8, page_size=4, dtype=dtype, layer_num=2, start_layer=6, kv_lora_rank=3, qk_rope_head_dim=5)
-    return Case.fixed(f"story/{name}", "smoke", Scenario(MLA, config, steps))
+_MHA = Examples(MHA, {"size": 8, "page_size": 4, "layer_num": 2, "head_num": 1})
+_MLA_SHAPE = {"size": 8, "page_size": 4, "layer_num": 2, "start_layer": 6, "kv_lora_rank": 3, "qk_rope_head_dim": 5}
+_MLA = Examples(MLA, _MLA_SHAPE)
 
 
 def _stores_as(given: TensorRecord, stored: TensorRecord, scale: float | None = None) -> list[Call]:
@@ -57,40 +53,42 @@ def _cast_stories() -> Iterator[Case]:
     e4m3: DtypeName = "float8_e4m3fn"
     e5m2: DtypeName = "float8_e5m2"
     ties = rows("float32", [17, 19, 2**-9, 2**-10, -0.0, 448])
-    yield _mha("ties-go-to-even", e4m3, 6, *_stores_as(ties, row_of_bytes(e4m3, "58 5a 01 00 80 7e")))
+    yield _MHA.story(
+        "ties-go-to-even", *_stores_as(ties, row_of_bytes(e4m3, "58 5a 01 00 80 7e")), dtype=e4m3, head_dim=6
+    )
     large = rows("float32", [464, 465, -1e9, torch.inf])
-    yield _mha("e4m3fn-saturates", e4m3, 4, *_stores_as(large, row_of_bytes(e4m3, "7e 7e fe 7e")))
+    yield _MHA.story("e4m3fn-saturates", *_stores_as(large, row_of_bytes(e4m3, "7e 7e fe 7e")), dtype=e4m3, head_dim=4)
     large = rows("float32", [57344, 61439, 61440, -torch.inf])
-    yield _mha("e5m2-overflows", e5m2, 4, *_stores_as(large, row_of_bytes(e5m2, "7b 7b 7c fc")))
+    yield _MHA.story("e5m2-overflows", *_stores_as(large, row_of_bytes(e5m2, "7b 7b 7c fc")), dtype=e5m2, head_dim=4)
     # 5.09375 / 0.2995 is 17.0075, which would round up to 18. As a bfloat16 it is 17, a tie that goes down to 16.
     twice = _stores_as(rows("bfloat16", [5.09375]), rows(e4m3, [16]), scale=0.2995)
-    yield _mha("a-scaled-value-is-rounded-twice", e4m3, 1, *twice)
-    yield _mha("fp8-rows-are-not-cast-again", e4m3, 1, *_stores_as(rows(e4m3, [1]), rows(e4m3, [1]), scale=0.5))
+    yield _MHA.story("a-scaled-value-is-rounded-twice", *twice, dtype=e4m3, head_dim=1)
+    yield _MHA.story(
+        "fp8-rows-are-not-cast-again", *_stores_as(rows(e4m3, [1]), rows(e4m3, [1]), scale=0.5), dtype=e4m3, head_dim=1
+    )
 
     drafts, kept = rows("bfloat16", [1], [2], [3], [4], [5], [6]), rows(e4m3, [1], [0], [0], [0], [5], [6])
     commit = op.SetPrefixes(1, [4, 5, 6, 7, 9, 8], drafts, drafts, commit_lens=[1, 0, 2])
     committed = read(op.Read(1, commit.loc), k=kept, v=kept)
-    yield _mha("committed-prefixes-are-cast-once", e4m3, 1, Call(commit), committed)
+    yield _MHA.story("committed-prefixes-are-cast-once", Call(commit), committed, dtype=e4m3, head_dim=1)
     doubled = rows("bfloat16", [2], [4], [6], [8], [10], [12])
     commit = msgspec.structs.replace(commit, cache_k=doubled, k_scale=2, override=True)
-    yield _mha("committed-prefixes-take-a-scale", e4m3, 1, Call(commit), committed)
+    yield _MHA.story("committed-prefixes-take-a-scale", Call(commit), committed, dtype=e4m3, head_dim=1)
 
     k = rows("bfloat16", [8, -2])
-    yield _mha(
+    yield _MHA.story(
         "k-and-v-are-one-tensor",
-        e4m3,
-        2,
         Call(op.SetKv(1, [4], k, msgspec.structs.replace(k, alias_of="cache_k"), k_scale=2, v_scale=4)),
         read(op.Read(1, [4]), k=rows(e4m3, [4, -1]), v=rows(e4m3, [2, -0.5])),
+        dtype=e4m3,
+        head_dim=2,
     )
 
 
 def _mha_stories() -> Iterator[Case]:
     half: DtypeName = "float16"
-    yield _mha(
+    yield _MHA.story(
         "padding-moves-and-backups",
-        half,
-        1,
         Call(op.SetKv(0, [4, 0, 5, 0], rows(half, [1], [9], [2], [9]), rows(half, [3, 4], [9, 9], [5, 6], [9, 9]))),
         Call(op.Backup([4]), name="b"),
         Call(op.MoveSlots([4, 5, 11], [5, 4, 4])),
@@ -98,39 +96,41 @@ def _mha_stories() -> Iterator[Case]:
         Call(op.Restore("b", [8])),
         read(op.Read(0, [8, 9]), k=rows(half, [1], [0]), v=rows(half, [3, 4], [0, 0])),
         v_head_dim=2,
+        dtype=half,
+        head_dim=1,
     )
-    yield _mha(
+    yield _MHA.story(
         "sizes-count-page-zero",
-        "float8_e5m2",
-        3,
         Call(queries.SizeBytes(), [144, 240], {"store_dtype": "uint8", "end_layer": 8}),
         Call(queries.BufferInfos(), {"lens": [72, 72, 120, 120], "item_lens": [24, 24, 40, 40]}),
         head_num=2,
         v_head_dim=5,
         start_layer=7,
+        dtype="float8_e5m2",
+        head_dim=3,
     )
     waits = Call(queries.LayerWaits(8), {getter: [1] for getter in _GETTERS})
-    yield _mha("getters-wait-for-their-layer", half, 1, waits, start_layer=7)
+    yield _MHA.story("getters-wait-for-their-layer", waits, start_layer=7, dtype=half, head_dim=1)
 
 
 def _mla_stories() -> Iterator[Case]:
     brain: DtypeName = "bfloat16"
-    yield _mla(
+    yield _MLA.story(
         "odd-widths-in-parts-and-whole",
-        brain,
         Call(op.SetParts(7, [11], rows(brain, [1, 2, 3]), rows(brain, [4, 5, 6, 7, 8]))),
         read(op.Read(7, [11]), k=rows(brain, [1, 2, 3, 4, 5, 6, 7, 8]), v=rows(brain, [1, 2, 3])),
         Call(op.SetRow(6, [4], rows("float32", [8, 7, 6, 5, 4, 3, 2, 257]))),
         read(op.GetParts(6, [4], "float32"), nope=rows("float32", [8, 7, 6]), rope=rows("float32", [5, 4, 3, 2, 256])),
+        dtype=brain,
     )
-    yield _mla(
+    yield _MLA.story(
         "sizes-count-page-zero",
-        brain,
         Call(queries.SizeBytes(), 384),
         Call(queries.BufferInfos(), {"lens": [192, 192], "item_lens": [64, 64]}),
+        dtype=brain,
     )
     waits = Call(queries.LayerWaits(7), {getter: [1] for getter in (*_GETTERS, "get_mla_kv_buffer")})
-    yield _mla("getters-wait-for-their-layer", brain, waits)
+    yield _MLA.story("getters-wait-for-their-layer", waits, dtype=brain)
 
 
 def _far_stories() -> Iterator[Case]:
@@ -147,8 +147,8 @@ def _far_stories() -> Iterator[Case]:
     mha = MhaConfig(**common, head_num=1, head_dim=4096, v_head_dim=1)
     written = Call(op.SetKv(0, [far], wide(3), wide(5, width=1)))
     held = read(op.Read(0, slots), k=wide(0, 3, 3, 3), v=wide(0, 5, 5, 5, width=1))
-    yield Case.fixed("story/an-offset-past-31-bits", "deep", Scenario(MHA, mha, [written, *copies, held], None, form))
+    yield Examples(MHA, mha, indices=form).story("an-offset-past-31-bits", written, *copies, held, level="deep")
     mla = MlaConfig(**common, kv_lora_rank=2048, qk_rope_head_dim=2048)
     written = Call(op.SetParts(0, [far], wide(3, width=2048), wide(5, width=2048)))
     held = read(op.GetParts(0, slots), nope=wide(0, 3, 3, 3, width=2048), rope=wide(0, 5, 5, 5, width=2048))
-    yield Case.fixed("story/an-offset-past-31-bits", "deep", Scenario(MLA, mla, [written, *copies, held], None, form))
+    yield Examples(MLA, mla, indices=form).story("an-offset-past-31-bits", written, *copies, held, level="deep")

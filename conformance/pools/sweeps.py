@@ -9,6 +9,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from kvconform.conformance.kit import Examples
 from kvconform.conformance.pools import casts, moves, rules
 from kvconform.conformance.pools import operations as op
 from kvconform.conformance.pools.components import MHA, MLA
@@ -77,7 +78,7 @@ def _nan_cases() -> Iterator[Case]:
         config = MlaConfig(size=1, page_size=1, layer_num=1, dtype=dtype, kv_lora_rank=128, qk_rope_head_dim=128)
         row = TensorRecord.of(_every_value(getattr(torch, dtype)).view(1, 1, 256))
         steps = [Call(op.SetRow(0, [1], row)), *(Call(op.FindNans(0, [1], target), places) for target in wider)]
-        yield Case.fixed(f"cast/read-{dtype}-keeps-its-nans", "standard", Scenario(MLA, config, steps, fill=0))
+        yield Examples(MLA, config, fill=0).case(f"cast/read-{dtype}-keeps-its-nans", "standard", steps)
 
 
 def _every_call(slots: list[int], dtype: DtypeName | None = None) -> list[Move]:
@@ -94,10 +95,8 @@ def _every_call(slots: list[int], dtype: DtypeName | None = None) -> list[Move]:
 
 def _pair(name: str, level: Level, steps: list[Move], heads: int, k: int, v: int, **config: Any) -> Iterator[Case]:
     config = {"page_size": 16, "dtype": "bfloat16", "layer_num": 2, **config}
-    mha = MhaConfig(**config, head_num=heads, head_dim=k, v_head_dim=v)
-    yield Case.fixed(f"sweep/{name}", level, Scenario(MHA, mha, steps, fill=0))
-    mla = MlaConfig(**config, kv_lora_rank=heads * k, qk_rope_head_dim=v)
-    yield Case.fixed(f"sweep/{name}", level, Scenario(MLA, mla, steps, fill=0))
+    yield Examples(MHA, config, fill=0).sweep(name, *steps, level=level, head_num=heads, head_dim=k, v_head_dim=v)
+    yield Examples(MLA, config, fill=0).sweep(name, *steps, level=level, kv_lora_rank=heads * k, qk_rope_head_dim=v)
 
 
 def cases() -> Iterator[Case]:

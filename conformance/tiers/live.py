@@ -20,12 +20,13 @@ from typing import Annotated, Any
 import msgspec
 import torch.distributed as dist
 
-from kvconform.conformance.processes import Ended, run_apart
+from kvconform.conformance.kit import Do
+from kvconform.conformance.kit.processes import Ended, run_apart
 from kvconform.conformance.tiers import moves, rules
 from kvconform.conformance.tiers import operations as op
 from kvconform.conformance.tiers.components import TieredComponent
 from kvconform.conformance.tiers.harness import Harness
-from kvconform.conformance.tiers.traffic import Traffic
+from kvconform.conformance.tiers.traffic import Prompts
 from kvconform.contract import Backend
 from kvconform.contract.rules import NO_CRASH
 from kvconform.contract.tiers.configs import TieredConfig
@@ -48,7 +49,7 @@ def run_alone(backend: Backend, config: TieredConfig, steps: Sequence[Step], **r
 
 
 class Stress(Operation, frozen=True):
-    """Traffic on the cache's own threads and streams, over the backend's file store if it has one."""
+    """Prompts on the cache's own threads and streams, over the backend's file store if it has one."""
 
     op, rule = "stress", rules.THREADS
     seed: int
@@ -56,7 +57,7 @@ class Stress(Operation, frozen=True):
 
     def run(self, subject: Harness, context: Context) -> None:
         backend, config = subject.backend, context.config
-        traffic = Traffic(Random(self.seed), config)
+        traffic = Prompts(Random(self.seed), config)
         round_trips = [
             step
             for prompt in traffic.prompts
@@ -130,7 +131,7 @@ class TwoRanks(Operation, frozen=True):
     moves: Moves
 
     def _plan(self, config: TieredConfig, rank: int) -> tuple[TieredConfig, list[Step]]:
-        shared, own = Traffic(Random(self.seed), config), Traffic(Random(f"{self.seed} {rank}"), config)
+        shared, own = Prompts(Random(self.seed), config), Prompts(Random(f"{self.seed} {rank}"), config)
         calls, mishaps = shared.draw(shared.calls(), self.moves), own.draw(own.mishaps(), self.moves)
         steps = [*shared.opening(), *(step for pair in zip(calls, mishaps, strict=True) for step in pair)]
         fewer = rank * (config.host_size // config.page_size // 4) * config.page_size
@@ -154,7 +155,7 @@ class SkipCollective(Operation, frozen=True):
     op, rule = "skip_collective", rules.SKIPPED
 
     def run(self, subject: Harness, context: Context) -> None:
-        steps: list[Step] = [moves.Do(op.CheckEvents()), moves.Serve([0]), moves.Do(op.CheckEvents())]
+        steps: list[Step] = [Do(op.CheckEvents()), moves.Serve([0]), Do(op.CheckEvents())]
         outcomes = _two_ranks(subject.backend, lambda rank: (context.config, steps[rank:]))
         failure = outcomes[0][0]
         seen = "RankError" if _lost_contact(failure) else failure.difference.seen if failure else "no error"

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from kvconform.conformance.caches import operations as base
 from kvconform.conformance.tiers import operations as op
-from kvconform.engine.component import Operation
 from kvconform.engine.scenario import Move, Session
 
 
@@ -17,13 +16,6 @@ class Holdings:
 
     def name(self, kind: str) -> str:
         return f"{kind}{next(self.names)}"
-
-
-class Do(Move, frozen=True):
-    operation: Operation
-
-    def play(self, session: Session) -> None:
-        session.call(self.operation)
 
 
 class OnPrompt(Move, frozen=True):

@@ -1,21 +1,18 @@
 """Seeded traffic on pools that are too small for it, with jobs held, pages lost and another rank that lags."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
 from random import Random
 from typing import Any
 
+from kvconform.conformance.kit import Do, Weights, weighted
 from kvconform.conformance.tiers import moves
 from kvconform.conformance.tiers import operations as op
-from kvconform.conformance.tiers.moves import Do
 from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.tiers import LANES
 from kvconform.contract.tiers.configs import OPTIONS, POLICIES, TieredConfig
 from kvconform.engine.component import Component
-from kvconform.engine.scenario import Case, Level, Move, Scenario
+from kvconform.engine.scenario import Move, Scenario
 
 FIRST_RULES: dict[str, Any] = {name: values[1] for name, values in OPTIONS.items()}
-Weights = dict[Callable[[], Move], float]
 
 
 def small_config(page_size: int = 4, host_blocks: int = 16, **fields: Any) -> TieredConfig:
@@ -25,7 +22,9 @@ def small_config(page_size: int = 4, host_blocks: int = 16, **fields: Any) -> Ti
     return TieredConfig(**{"page_size": page_size, "storage": True, **sizes, **fields})
 
 
-class Traffic:
+class Prompts:
+    """Draws moves on a few prompts that share prefixes."""
+
     def __init__(self, random: Random, config: TieredConfig) -> None:
         self._random, self._config, self._block = random, config, max(config.page_size, 4)
         self.prompts: list[tuple[list[int], str | None]] = []
@@ -35,7 +34,7 @@ class Traffic:
             self.prompts.append((path[: random.randint(4, 7)], namespace))
 
     def draw(self, weights: Weights, count: int) -> list[Move]:
-        return [make() for make in self._random.choices(list(weights), list(weights.values()), k=count)]
+        return weighted(self._random, weights, count)
 
     def opening(self) -> list[Move]:
         """Prompts that are only in storage, so that the first prefetches find something."""
@@ -108,43 +107,16 @@ class Traffic:
         )
 
 
-def _scenario(component: Component, config: TieredConfig, count: int, random: Random) -> Scenario:
-    traffic = Traffic(random, config)
-    weights = traffic.calls() | traffic.mishaps() | traffic.peer() | {moves.Restart: 0.1}
-    steps = [*traffic.opening(), *traffic.draw(weights, count), Do(op.SetPeer({})), moves.Drain()]
+def draw(component: Component, random: Random, length: int, any_config: bool = False, **fields: Any) -> Scenario:
+    config = small_config(**_any_config(random) if any_config else fields)
+    prompts = Prompts(random, config)
+    weights = prompts.calls() | prompts.mishaps() | prompts.peer() | {moves.Restart: 0.1}
+    steps = [*prompts.opening(), *prompts.draw(weights, length), Do(op.SetPeer({})), moves.Drain()]
     return Scenario(component, config, steps, fill=random.getrandbits(16))
 
 
-def _any_config(component: Component, random: Random) -> Scenario:
+def _any_config(random: Random) -> dict[str, Any]:
     fields: dict[str, Any] = {name: random.choice(values) for name, values in (POLICIES | OPTIONS).items()}
     flags = ("need_sort", "is_eagle", "separate_namespaces", "debug")
     fields |= {name: random.random() < 0.3 for name in flags} | {"eviction_policy": random.choice(EVICTION_POLICIES)}
-    config = small_config(random.choice([1, 2, 4, 16]), random.choice([6, 12, 16, 24]), **fields)
-    return _scenario(component, config, 300, random)
-
-
-_MLA: dict[str, Any] = {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "dtype": "float8_e4m3fn"}
-_CONFIGS: dict[str, tuple[Level, TieredConfig]] = {
-    "write-through": ("standard", small_config(layout="page_first", v_head_dim=4, head_num=2, start_layer=3)),
-    "selective": (
-        "standard",
-        small_config(1, write_policy="write_through_selective", prefetch_policy="best_effort", eviction_policy="lfu"),
-    ),
-    "write-back": (
-        "standard",
-        small_config(write_policy="write_back", prefetch_policy="wait_complete", eviction_policy="priority", **_MLA),
-    ),
-    "write-back-small-host": ("standard", small_config(2, 7, write_policy="write_back", is_eagle=True, layer_num=1)),
-    "first-release": ("standard", small_config(host_blocks=24, **FIRST_RULES, separate_namespaces=True, layer_num=1)),
-    "no-storage": ("deep", small_config(16, 8, storage=False, layout="page_head", need_sort=True, dtype="float32")),
-    "split-mla": ("deep", small_config(64, layout="page_first_kv_split", layer_num=3, **_MLA)),
-    "page-first-direct": ("deep", small_config(layout="page_first_direct", dtype="bfloat16")),
-}
-
-
-def cases(component: Component) -> Iterator[Case]:
-    for name, (level, config) in _CONFIGS.items():
-        build = partial(_scenario, component, config, 90 if level == "standard" else 300)
-        yield Case(f"{component.name}/traffic/{name}", level, build)
-    for number in range(16):
-        yield Case(f"{component.name}/traffic/any-config-{number}", "deep", partial(_any_config, component))
+    return fields | {"page_size": random.choice([1, 2, 4, 16]), "host_blocks": random.choice([6, 12, 16, 24])}

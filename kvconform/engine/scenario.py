@@ -100,10 +100,5 @@ class Case:
     level: Level
     build: Callable[[Random], Scenario]
 
-    @classmethod
-    def fixed(cls, name: str, level: Level, scenario: Scenario) -> "Case":
-        """A case with no random draws. Its id is the component's name, then `name`."""
-        return cls(f"{scenario.component.name}/{name}", level, lambda _: scenario)
-
     def scenario(self, seed: int) -> Scenario:
         return self.build(Random(f"{seed} {self.id}"))

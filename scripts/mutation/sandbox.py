@@ -19,7 +19,7 @@ from coverage import Coverage
 
 BACKENDS = ("torch", "portable", "npu", "npu-fia", "triton")
 """`portable` is the torch backend with the kernels that it has on devices other than the CPU."""
-STARTS_PROCESSES = "conformance/processes.py"
+STARTS_PROCESSES = "conformance/kit/processes.py"
 _MEMORY_BYTES = 10 << 30
 _STAMPS = itertools.count(1, 2)
 

@@ -5,21 +5,13 @@ from collections.abc import Iterator
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.hisparse import operations as hisparse
 from kvconform.conformance.allocators.hisparse.components import DSA, DSV4
-from kvconform.conformance.allocators.stories import extend, step
-from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
-from kvconform.contract.configs import FreeRule
-from kvconform.engine.scenario import Call, Case, Scenario
+from kvconform.conformance.allocators.stories import extend
+from kvconform.conformance.kit import Examples, step
+from kvconform.engine.scenario import Case
 
-
-def _dsa(name: str, size: int, *steps: Call, page_size: int = 4, free_rule: FreeRule | None = None) -> Case:
-    config = HiSparseConfig(size=size, page_size=page_size, host_to_device_ratio=2, free_rule=free_rule)
-    return Case.fixed(f"story/{name}", "smoke", Scenario(DSA, config, steps))
-
-
-def _dsv4(name: str, *steps: Call, free_rule: FreeRule | None = None) -> Case:
-    """Logical pages 1 to 6 have 16 slots each, and device pages 1 to 4 have 4."""
-    config = HiSparseDsv4Config(size=96, size_swa=80, page_size=16, size_hisparse=16, free_rule=free_rule)
-    return Case.fixed(f"story/{name}", "smoke", Scenario(DSV4, config, steps))
+_DSA = Examples(DSA, {"page_size": 4, "host_to_device_ratio": 2})
+_DSV4 = Examples(DSV4, {"size": 96, "size_swa": 80, "page_size": 16, "size_hisparse": 16})
+"""Logical pages 1 to 6 have 16 slots each, and device pages 1 to 4 have 4."""
 
 
 def _slots(start: int, stop: int) -> list[int]:
@@ -32,9 +24,8 @@ def cases() -> Iterator[Case]:
 
 
 def _dsa_stories() -> Iterator[Case]:
-    yield _dsa(
+    yield _DSA.story(
         "a-request-from-prefill-to-release",
-        16,
         step(hisparse.AllocLogicalOnly([0], [1], [-1]), [4], hisparse_mapping=[], size=32, compress_ratio=1),
         step(extend(3), [8, 9, 10], hisparse_mapping=[[8, 4], [9, 5], [10, 6]], available_size=12),
         step(hisparse.LastCompressed([10, -1]), [10, -1]),
@@ -44,19 +35,19 @@ def _dsa_stories() -> Iterator[Case]:
         step(op.AllocDecode([5], [11]), [12], logical_available_size=20, hisparse_available_size=8),
         step(hisparse.FreeBuffer([0, *_slots(4, 12)]), hisparse_available_size=16),
         step(op.Free([4, *_slots(8, 13)]), logical_available_size=32, hisparse_available_size=16),
+        size=16,
     )
-    yield _dsa(
+    yield _DSA.story(
         "a-long-row-gives-up-its-surplus",
-        16,
         step(extend(13), _slots(4, 17), available_size=0),
         step(extend(1), None, logical_available_size=16),
         step(hisparse.AllocBuffer(_slots(4, 17), 4), [4, 5, 6, 7], hisparse_available_size=12),
         step(extend(1), [20], hisparse_mapping=[[20, 8]]),
         step(hisparse.FreeHiSparse([20]), hisparse_mapping=[], hisparse_available_size=12),
+        size=16,
     )
-    yield _dsa(
+    yield _DSA.story(
         "a-refused-alloc-reorders-the-logical-pool",
-        3,
         step(op.Alloc(2), [1, 2]),
         step(hisparse.AllocLogicalOnly([0], [1], [-1]), [3]),
         step(op.Free([3])),
@@ -65,32 +56,33 @@ def _dsa_stories() -> Iterator[Case]:
         step(op.Alloc(4), None, logical_available_size=6),
         step(op.Alloc(2), [1, 2], hisparse_mapping=[[1, 2], [2, 1]]),
         page_size=1,
+        size=3,
     )
-    yield _dsa(
+    yield _DSA.story(
         "groups-have-no-effect",
-        4,
         step(extend(2), [4, 5]),
         step(op.GroupBegin()),
         step(op.Free([4, 5]), available_size=4, hisparse_mapping=[]),
+        size=4,
     )
-    yield _dsa(
+    yield _DSA.story(
         "a-buffer-keeps-every-page-that-it-uses",
-        16,
         step(extend(8), _slots(4, 12)),
         step(hisparse.AllocBuffer(_slots(6, 12), 4), [6, 7, 8, 9], hisparse_available_size=8),
         step(extend(1), [12], hisparse_mapping=[[4, 4], [5, 5], [12, 12]]),
+        size=16,
     )
-    yield _dsa(
+    yield _DSA.story(
         "segments-that-share-a-page-leave-no-entry",
-        16,
         step(extend(4), [4, 5, 6, 7]),
         step(op.FreeSegments([op.Piece([4, 5], 0), op.Piece([6, 7], 2)]), hisparse_mapping=[], available_size=16),
         free_rule="anywhere",
+        size=16,
     )
 
 
 def _dsv4_stories() -> Iterator[Case]:
-    yield _dsv4(
+    yield _DSV4.story(
         "a-request-from-prefill-to-release",
         step(extend(3), [16, 17, 18], hisparse_mapping=[], available_size=64, hisparse_page_size=4, size=80),
         step(op.AllocExtend([3], [9], [18]), _slots(19, 25), hisparse_mapping=[[4, 4], [5, 5]], full_available_size=48),
@@ -101,23 +93,23 @@ def _dsv4_stories() -> Iterator[Case]:
         step(hisparse.FreeBuffer(_slots(4, 12))),
         step(op.Free(_slots(16, 26)), logical_available_size=80, hisparse_available_size=16, swa_mapping=[]),
     )
-    yield _dsv4(
+    yield _DSV4.story(
         "the-newest-token-keeps-its-page",
         step(extend(56), _slots(16, 72), hisparse_available_size=0),
         step(hisparse.AllocBuffer(_slots(4, 18), 8), [4, 5, 6, 7, 17, 9, 10, 11], hisparse_available_size=4),
         step(hisparse.FreeBuffer([4, 5, 6, 7, 17, 9, 10, 11]), hisparse_available_size=16),
     )
-    yield _dsv4(
+    yield _DSV4.story(
         "the-swap-comes-after-the-padding",
         step(extend(8), _slots(16, 24)),
         step(hisparse.AllocBuffer([4, 5], 4), [5, 4, 6, 7]),
     )
-    yield _dsv4(
+    yield _DSV4.story(
         "a-free-releases-the-device-pages",
         step(extend(16), _slots(16, 32), hisparse_available_size=12),
         step(op.Free(_slots(16, 32)), hisparse_available_size=16, hisparse_mapping=[]),
     )
-    yield _dsv4(
+    yield _DSV4.story(
         "free-full-releases-the-device-pages",
         step(extend(4, 4, 4), [16, 17, 18, 19, 32, 33, 34, 35, 48, 49, 50, 51]),
         step(op.FreeSwa([16, 48])),
@@ -129,12 +121,12 @@ def _dsv4_stories() -> Iterator[Case]:
         step(extend(4, 4), [48, 49, 50, 51, 32, 33, 34, 35], hisparse_mapping=[[8, 8], [12, 12]]),
         free_rule="page_start",
     )
-    yield _dsv4(
+    yield _DSV4.story(
         "a-tail-takes-no-device-slot",
         step(op.AllocExtendSwaTail([0], [17], [-1], 1), _slots(16, 33), swa_mapping=[[32, 16]], hisparse_mapping=[]),
         step(op.Translate([31, 32, -1]), [0, 16, -1]),
     )
-    yield _dsv4(
+    yield _DSV4.story(
         "a-group-holds-only-the-frees-of-rows",
         step(extend(4, 4), [16, 17, 18, 19, 32, 33, 34, 35], hisparse_mapping=[[4, 4], [8, 8]]),
         step(op.GroupBegin()),

@@ -1,15 +1,13 @@
-"""The Mamba allocator and the hybrid table as the engine sees them."""
+"""The hybrid table as the engine sees it."""
 
 import math
 from typing import Any
 
-from kvconform.conformance.allocators.components import AllocatorComponent
 from kvconform.conformance.pools import rules
 from kvconform.conformance.pools.hybrid_table import operations as op
-from kvconform.conformance.pools.hybrid_table.invariants import HybridInvariants, SlotInvariants
+from kvconform.conformance.pools.hybrid_table.invariants import HybridInvariants
 from kvconform.conformance.pools.req_to_token.components import TableComponent
 from kvconform.contract import Backend
-from kvconform.contract.allocators.mamba import MambaConfig
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Invariants, Operation, State
@@ -20,18 +18,6 @@ from kvconform.engine.values import Data, Indices
 MAX_STATE_SLOTS = 1 << 16
 MAX_STATE_ELEMENTS = 1 << 24
 MAX_CONVOLUTIONS = 16
-
-
-class MambaComponent(AllocatorComponent):
-    def observe(self, subject: Any, config: Any, backend: Backend) -> State:
-        return {
-            "available_size": subject.available_size(),
-            "schedulable_available_size": subject.schedulable_available_size(),
-            "size": subject.size,
-        }
-
-    def invariants(self, config: Any) -> Invariants:
-        return SlotInvariants(config.size, "available_size")
 
 
 class HybridComponent(TableComponent):
@@ -80,5 +66,4 @@ def _place_in_state(layer: int, slot: int, *element: int) -> str:
     return f"Mamba layer {layer}, slot {slot}, element {list(element)}"
 
 
-MAMBA = MambaComponent(MambaConfig, op.ALLOCATOR)
 HYBRID = HybridComponent(HybridReqToTokenConfig, op.TABLE)

@@ -3,9 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from kvconform.conformance.allocators import operations as slots
-from kvconform.conformance.allocators import rules as allocator_rules
-from kvconform.conformance.allocators.ledger import Ledger
+from kvconform.conformance.allocators.mamba import SlotInvariants
 from kvconform.conformance.pools import rules
 from kvconform.conformance.pools.hybrid_table import operations as op
 from kvconform.conformance.pools.req_to_token import operations as table
@@ -14,43 +12,6 @@ from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import BrokenRuleError, expect
 from kvconform.engine.values import Value, difference, within
-
-
-class SlotInvariants:
-    """Which slots are in the reserve does not show, so only their number is followed."""
-
-    def __init__(self, size: int, observation: str) -> None:
-        self.ledger = Ledger("state pool", size, 1)
-        self._observation = observation
-        self._reserved = 0
-
-    def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
-        match operation:
-            case slots.Alloc(need_size):
-                expect(allocator_rules.REFUSAL, "refused", not self.fits([need_size]), result is None)
-                if result is not None:
-                    expect(allocator_rules.ALLOC, "slots", need_size, len(result.tensor))
-                    self.take(result.tensor.tolist())
-            case slots.Free(indices):
-                self.ledger.give_back(indices, hold=False)
-            case op.ReserveBegin(num_reqs):
-                self._reserved = num_reqs if num_reqs <= self.ledger.available() else 0
-            case op.ReserveEnd():
-                self._reserved = 0
-            case slots.Clear() | table.Clear():
-                self.ledger.clear()
-                self._reserved = 0
-        due = self.ledger.available() - self._reserved
-        expect(allocator_rules.CONSERVED, self._observation, due, after[self._observation])
-
-    def fits(self, need_sizes: list[int]) -> bool:
-        return sum(need_sizes) + max(self._reserved - need_sizes.count(1), 0) <= self.ledger.available()
-
-    def take(self, taken: list[int]) -> None:
-        """The result of one `alloc`."""
-        self.ledger.own(taken)
-        if len(taken) == 1 and self._reserved:
-            self._reserved -= 1
 
 
 class HybridInvariants:

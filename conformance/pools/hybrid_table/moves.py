@@ -2,8 +2,7 @@
 
 from random import Random
 
-from kvconform.conformance.allocators import moves
-from kvconform.conformance.allocators import operations as slots
+from kvconform.conformance.allocators import mamba, moves
 from kvconform.conformance.pools.hybrid_table import operations as op
 from kvconform.conformance.pools.req_to_token import operations as table
 from kvconform.engine.scenario import Move, Session
@@ -11,43 +10,22 @@ from kvconform.engine.scenario import Move, Session
 
 class _Caller:
     def __init__(self) -> None:
-        self.reserving = False
         self.requests: dict[str, dict[str, object]] = {}
         """What `read_req` last gave for each."""
         self.cached: list[int] = []
         """Slots that no request has."""
 
 
-class ToggleReserve(Move, frozen=True):
-    num_reqs: int
-
-    def play(self, session: Session) -> None:
-        caller = session.memory(_Caller)
-        session.call(op.ReserveEnd() if caller.reserving else op.ReserveBegin(self.num_reqs))
-        caller.reserving = not caller.reserving
-
-
 class Reset(Move, frozen=True):
     def play(self, session: Session) -> None:
-        session.call(table.Clear() if _is_table(session) else slots.Clear())
-        moves.rows_of(session).clear()
+        session.call(table.Clear())
+        session.memory(moves.Caller).in_group = False
         caller = session.memory(_Caller)
-        caller.reserving, caller.requests, caller.cached = False, {}, []
+        caller.requests, caller.cached = {}, []
 
 
-class Drain(Move, frozen=True):
-    """Takes every free slot and asks for one more, which shows the free order."""
-
-    def play(self, session: Session) -> None:
-        if session.memory(_Caller).reserving:
-            ToggleReserve(0).play(session)
-        alloc, size = (op.MambaAlloc, "mamba_available_size") if _is_table(session) else (slots.Alloc, "available_size")
-        for need_size in (session.state[size], 1):
-            session.call(alloc(need_size))
-
-
-def _is_table(session: Session) -> bool:
-    return "mamba_available_size" in session.state
+class Drain(mamba.Drain, frozen=True):
+    alloc, observation = op.MambaAlloc, "mamba_available_size"
 
 
 def _read(session: Session, name: str) -> None:

@@ -1,36 +1,16 @@
-"""The calls on the Mamba allocator and on the hybrid table, as a trace has them."""
+"""The calls on the hybrid table, as a trace has them."""
 
 from types import SimpleNamespace
 from typing import Any
 
 from kvconform.conformance.allocators import operations as slots
+from kvconform.conformance.allocators.mamba import ReserveBegin, ReserveEnd
 from kvconform.conformance.pools import rules
 from kvconform.conformance.pools.req_to_token import operations as table
-from kvconform.contract.allocators.mamba import MambaAllocator
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenPool, MambaState
 from kvconform.engine.component import Int, Operation
 from kvconform.engine.context import Context
 from kvconform.engine.values import Data, Indices, Value
-
-
-class ReserveBegin(Operation, frozen=True):
-    op, rule = "alloc_group_begin", rules.MAMBA_RESERVE
-    num_reqs: Int
-
-    def run(self, subject: Any, context: Context) -> None:
-        _allocator(subject).alloc_group_begin(self.num_reqs)
-
-
-class ReserveEnd(Operation, frozen=True):
-    op, rule = "alloc_group_end", rules.MAMBA_RESERVE
-
-    def run(self, subject: Any, context: Context) -> None:
-        _allocator(subject).alloc_group_end()
-
-
-def _allocator(subject: Any) -> MambaAllocator:
-    allocator: MambaAllocator = getattr(subject, "mamba_allocator", subject)
-    return allocator
 
 
 class MambaAlloc(slots.Alloc, frozen=True):
@@ -172,7 +152,6 @@ def named(state: MambaState) -> dict[str, Any]:
     return {**{f"conv{number}": conv for number, conv in enumerate(state.conv)}, "temporal": state.temporal}
 
 
-ALLOCATOR: list[type[Operation]] = [slots.Alloc, slots.Free, slots.Clear, ReserveBegin, ReserveEnd]
 TABLE: list[type[Operation]] = [each for each in table.ALL if each not in (table.NewRequest, table.Alloc)]
 TABLE += [NewRequest, Admit, ReadRequest, FreeStates, SetTrack, Donate, SlotsOfRows]
 TABLE += [MambaAlloc, MambaFree, ReserveBegin, ReserveEnd, ClearStates, CopyStates, CopyThroughHost, ReadLayer]

@@ -4,26 +4,20 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import torch
 
 from kvconform.conformance.pools import operations as pool_op
 from kvconform.conformance.pools.mapping import SetEntries
 from kvconform.conformance.pools.packed import operations as op
 from kvconform.conformance.pools.packed import stories
-from kvconform.conformance.pools.packed.components import BY_NAME
 from kvconform.conformance.pools.packed.stories import filled, index_keys, pack, sparse_row
 from kvconform.conformance.pools.stories import rows
 from kvconform.engine.component import Operation
-from kvconform.engine.scenario import Call, Case, Scenario
+from kvconform.engine.scenario import Call, Case
 
 
-def _refused(config: Any, *start: Call, **wrong: list[Operation]) -> Iterator[Case]:
-    config = msgspec.structs.replace(config, debug=True)
-    for name, operations in wrong.items():
-        steps = [*start, *(Call(each, illegal=True) for each in operations)]
-        scenario = Scenario(BY_NAME[config.component], config, steps, fill=0)
-        yield Case.fixed(f"illegal/{name.replace('_', '-')}", "standard", scenario)
+def _refused(config: Any, *opening: Call, **wrong: list[Operation]) -> Iterator[Case]:
+    return stories.examples(config, *opening, fill=0).each_illegal({key.replace("_", "-"): wrong[key] for key in wrong})
 
 
 def _dsa() -> Iterator[Case]:

@@ -6,18 +6,19 @@ from typing import Any
 import msgspec
 import torch
 
+from kvconform.conformance.kit import Examples
 from kvconform.conformance.pools import operations as pool_op
 from kvconform.conformance.pools import queries
 from kvconform.conformance.pools.mapping import SetEntries
 from kvconform.conformance.pools.packed import operations as op
 from kvconform.conformance.pools.packed.components import BY_NAME
-from kvconform.conformance.pools.packed.traffic import PACKED
 from kvconform.conformance.pools.stories import read, rows
 from kvconform.contract.pools.dsa import DsaConfig, HiSparseDsaConfig
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config
-from kvconform.engine.scenario import Call, Case, Level, Scenario
+from kvconform.engine.scenario import Call, Case
 from kvconform.engine.tensors import TensorRecord
 
+PACKED: dict[str, Any] = {"dtype": "float8_e4m3fn", "kv_lora_rank": 512, "qk_rope_head_dim": 64, "packed": True}
 _NARROW: dict[str, Any] = {"size": 128, "dtype": "bfloat16", "kv_lora_rank": 1, "qk_rope_head_dim": 1, "layer_num": 2}
 DSA = DsaConfig(**_NARROW, start_layer=4, skip_topk_layers=(True, False))
 PACKED_DSA = DsaConfig(**PACKED, size=64, layer_num=1)
@@ -63,17 +64,16 @@ def _has(part: str, layer_id: int, page: int, start: int, hexadecimal: str) -> C
     return Call(op.ReadBytes(part, layer_id, page, start, start + len(hexadecimal.split())), hexadecimal)
 
 
-def _story(name: str, config: Any, *steps: Call, level: Level = "smoke") -> Case:
-    return Case.fixed(f"story/{name}", level, Scenario(BY_NAME[config.component], config, steps))
+def examples(config: Any, *opening: Call, fill: int | None = None) -> Examples:
+    return Examples(BY_NAME[config.component], config, opening, fill=fill)
 
 
 def _index_stories() -> Iterator[Case]:
     # In e4m3fn, 1 is 38 and 2 is 40.
     for config, layer in ((DSA, 5), (INDEX, 0)):
         keys, scales = filled(torch.uint8, 128, 0, 0x38, 0x40), torch.tensor([[0.0], [1.0], [2.0]]).view(torch.uint8)
-        yield _story(
+        yield examples(config).story(
             "an-index-page-has-keys-then-scales",
-            config,
             Call(index_keys(layer, [65, 128], 1, 2)),
             _has("index", layer, 1, 127, "00 38"),
             _has("index", layer, 1, 8196, "00 00 80 3f 00"),
@@ -83,22 +83,19 @@ def _index_stories() -> Iterator[Case]:
             ),
         )
     written = Call(index_keys(5, [64, 65], 1, 2))
-    yield _story(
+    yield examples(DSA).story(
         "a-move-carries-one-index-key",
-        DSA,
         *(written, Call(op.MoveSlots([130], [65]))),
         _has("index", 5, 2, 255, "00 40"),
         _has("index", 5, 2, 8196, "00 00 00 00 00 00 00 40"),
     )
-    yield _story(
+    yield examples(DSA).story(
         "a-backup-carries-whole-index-pages",
-        DSA,
         *(written, Call(pool_op.Backup([64]), name="b"), Call(index_keys(5, [64], 4)), Call(op.Restore("b", [128]))),
         _has("index", 5, 2, 127, "38 40"),
     )
-    yield _story(
+    yield examples(DSA).story(
         "a-layer-that-skips-top-k-has-no-pages",
-        DSA,
         Call(op.StateInfos(), {"starts": [None, "index_k 5"], "lens": [0, 25344], "item_lens": [0, 8448]}),
         Call(op.Infos(), {"starts": ["kv 4", "kv 5"], "lens": [768, 768], "item_lens": [256, 256]}),
         Call(queries.SizeBytes(), 26880),
@@ -108,30 +105,26 @@ def _index_stories() -> Iterator[Case]:
 
 def _row_stories() -> Iterator[Case]:
     peaks: dict[int, float] = {0: 448, 1: -1, 128: 7, 129: 1, 256: 896, 384: 448}
-    yield _story(
+    yield examples(PACKED_DSA).story(
         "a-packed-row",
-        PACKED_DSA,
         Call(op.SetParts(0, [64], sparse_row((1, 1, 512), peaks), sparse_row((1, 1, 64), {0: 1}))),
         *(_has("kv", 0, 64, 0, "7e b8 00"), _has("kv", 0, 64, 128, "7e 68 00")),
         _has("kv", 0, 64, 512, "00 00 80 3f 00 00 80 3c 00 00 00 40 00 00 80 3f 80 3f 00 00"),
     )
-    yield _story(
+    yield examples(PACKED_DSA).story(
         "a-group-of-zeros-stays-zeros",
-        PACKED_DSA,
         Call(op.SetParts(0, [64], sparse_row((1, 1, 512), {128: 448}), sparse_row((1, 1, 64), {0: 1}))),
         *(_has("kv", 0, 64, 126, "00 00 7e"), _has("kv", 0, 64, 512, "00 00 00 00 00 00 80 3f")),
     )
-    yield _story(
+    yield examples(KEYS).story(
         "a-packed-page",
-        KEYS,
         Call(op.SetPack(0, [5], *pack(1))),
         *(_has("key", 0, 1, 575, "00 38"), _has("key", 0, 1, 1023, "38 80 3f"), _has("key", 0, 1, 1151, "3f 00")),
         *(_has("key", 0, 1, 2311, "00 01 01 01 01 01 01 01 00"), _has("key", 0, 1, 2879, "00")),
     )
     for floor, code in ((1e-4, "69"), (1e-8, "5c")):
-        yield _story(
+        yield examples(msgspec.structs.replace(KEYS, scale_floor=floor)).story(
             f"scales-are-powers-of-two-floor{floor}",
-            msgspec.structs.replace(KEYS, scale_floor=floor),
             Call(op.SetFused(0, [4], sparse_row((1, 512), {0: 448, 64: -450, 128: 1, 448: 2}))),
             _has("key", 0, 1, 2304, f"7f 80 77 {code} {code} {code} {code} 00"),
             *(_has("key", 0, 1, 63, "00 f6"), _has("key", 0, 1, 448, "00 40")),
@@ -140,18 +133,16 @@ def _row_stories() -> Iterator[Case]:
 
 def _hisparse_stories() -> Iterator[Case]:
     one, two = rows("bfloat16", [1], [3]), rows("bfloat16", [2], [4])
-    yield _story(
+    yield examples(HISPARSE_DSA).story(
         "rows-translate-and-index-keys-do-not",
-        HISPARSE_DSA,
         *(Call(op.Register(320)), Call(SetEntries([(300, 64)]))),
         Call(op.FullToDevice([300, 301, -1]), [64, 0, -1]),
         *(Call(op.SetParts(1, [300, 301], one, two)), _has("kv", 1, 64, 0, "80 3f 00 40")),
         read(pool_op.GetParts(1, [300]), nope=rows("bfloat16", [1]), rope=rows("bfloat16", [2])),
         *(Call(index_keys(1, [300], 1)), _has("index", 1, 4, 5631, "00 38")),
     )
-    yield _story(
+    yield examples(HISPARSE_C4).story(
         "every-fourth-slot-has-a-row",
-        HISPARSE_C4,
         *(Call(op.Register(16)), Call(SetEntries([(4, 9), (5, 4)]))),
         Call(op.Compress([18, 19, 20, 23, -1, 27]), [4, 5, -1, 6]),
         Call(op.FullToDevice([18, 19, 20, 23, -1, 27]), [9, 4, -1, 0]),
@@ -161,9 +152,8 @@ def _hisparse_stories() -> Iterator[Case]:
 
 
 def _dsv4_stories() -> Iterator[Case]:
-    yield _story(
+    yield examples(DSV4).story(
         "each-layer-finds-its-parts",
-        DSV4,
         *(Call(op.SetExtraPack(5, [64], *pack(1))), _has("c4", 5, 1, 0, "38")),
         *(Call(op.SetExtraPack(4, [2], *pack(2))), _has("c128", 4, 1, 575, "40 00")),
         *(Call(op.SetWindowPack(3, [4], *pack(1))), Call(index_keys(5, [95], 2)), _has("index", 5, 1, 4095, "40 00")),
@@ -173,16 +163,14 @@ def _dsv4_stories() -> Iterator[Case]:
     starts = ["c4_nope 2", "c4_nope 5", "index_k 2", "index_k 5", "c128_nope 4"]
     item_lens = [37440, 37440, 8448, 8448, 1728]
     lens = [5 * 37440, 5 * 37440, 5 * 8448, 5 * 8448, 129 * 1728]
-    yield _story(
+    yield examples(msgspec.structs.replace(DSV4, spare_page_rule="model_page")).story(
         "room-for-a-page-of-the-model",
-        msgspec.structs.replace(DSV4, spare_page_rule="model_page"),
         Call(op.Infos(), {"starts": starts, "lens": lens, "item_lens": item_lens}),
         level="standard",
     )
     window, states = [f"swa_nope {layer}" for layer in range(2, 6)], ["c4_state 2", "c4_state 5"]
-    yield _story(
+    yield examples(msgspec.structs.replace(DSV4, spare_page_rule="own_page")).story(
         "buffer-lists",
-        msgspec.structs.replace(DSV4, spare_page_rule="own_page"),
         Call(op.Infos(), {"starts": starts, "lens": [2 * page for page in item_lens], "item_lens": item_lens}),
         Call(
             op.StateInfos(),

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from kvconform.conformance.processes import Ended, run_apart
+from kvconform.conformance.kit.processes import Ended, run_apart
 from kvconform.conformance.tiers import rules
 from kvconform.contract import Backend
 from kvconform.contract.tiers.stores import FileStoreConfig, PageStore, Scope

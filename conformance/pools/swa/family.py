@@ -1,19 +1,22 @@
-"""Seeded writes, moves and copies while the window slides. Slots and layers wrap around."""
+"""The SWA pool. Its traffic writes, moves and copies rows while the window slides. Slots and layers wrap around."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from random import Random
+from typing import Any
 
 import torch
 
+from kvconform.conformance.kit import Family, Traffic, Variant
 from kvconform.conformance.pools import layout, mapping, moves, queries
 from kvconform.conformance.pools import operations as pool_op
 from kvconform.conformance.pools.swa import operations as op
+from kvconform.conformance.pools.swa import stories
 from kvconform.conformance.pools.swa.components import SWA_POOL
 from kvconform.contract.configs import DTYPE_NAMES, DtypeName
 from kvconform.contract.pools.swa import SwaPoolConfig
+from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
-from kvconform.engine.scenario import Case, Level, Move, Scenario, Session
+from kvconform.engine.scenario import Move, Scenario, Session
 
 
 class Slide(Move, frozen=True):
@@ -87,24 +90,23 @@ class Inspect(Move, frozen=True):
             session.call(queries.LayerWaits(window[-1]))
 
 
-def _scenario(dtype: DtypeName, page_size: int, length: int, form: IndexForm, random: Random) -> Scenario:
+def _draw(component: Component, random: Random, length: int, page_size: int, **fields: Any) -> Scenario:
     count = random.randint(3, 5)
     ids = random.sample(range(random.choice([count, 7])), count)
     split = random.randrange(1, len(ids))
-    config = SwaPoolConfig(
-        size=page_size * -(-random.randint(30, 60) // page_size),
-        size_swa=page_size * -(-random.randint(15, 29) // page_size),
-        page_size=page_size,
-        dtype=dtype,
-        full_attention_layer_ids=tuple(ids[:split]),
-        swa_attention_layer_ids=tuple(ids[split:]),
-        head_num=random.randint(1, 3),
-        head_dim=random.choice([3, 8, 24]),
-        v_head_dim=random.choice([None, 5]),
-        swa_head_num=random.choice([None, 4]),
-        swa_head_dim=random.choice([None, 16]),
-        swa_v_head_dim=random.choice([None, 7]),
-    )
+    shape: dict[str, Any] = {
+        "size": page_size * -(-random.randint(30, 60) // page_size),
+        "size_swa": page_size * -(-random.randint(15, 29) // page_size),
+        "full_attention_layer_ids": tuple(ids[:split]),
+        "swa_attention_layer_ids": tuple(ids[split:]),
+        "head_num": random.randint(1, 3),
+        "head_dim": random.choice([3, 8, 24]),
+        "v_head_dim": random.choice([None, 5]),
+        "swa_head_num": random.choice([None, 4]),
+        "swa_head_dim": random.choice([None, 16]),
+        "swa_v_head_dim": random.choice([None, 7]),
+    }
+    config = SwaPoolConfig(page_size=page_size, **shape | fields)
     num_slots = config.size + page_size
 
     def slots() -> list[int]:
@@ -127,18 +129,18 @@ def _scenario(dtype: DtypeName, page_size: int, length: int, form: IndexForm, ra
     drawn = [kinds[at % len(kinds)]() for at in range(length)]
     random.shuffle(drawn)
     steps = [mapping.Attach(), Slide(pairs(2 * num_slots)), *drawn, Inspect()]
-    return Scenario(SWA_POOL, config, steps, random.randrange(1000), form)
+    return Scenario(component, config, steps, random.randrange(1000))
 
 
-def cases() -> Iterator[Case]:
-    plain = IndexForm()
-    variants: dict[str, tuple[Level, DtypeName, int, int, IndexForm]] = {
-        "bfloat16-page4": ("smoke", "bfloat16", 4, 4, plain),
-        "float8_e4m3fn-page1": ("standard", "float8_e4m3fn", 1, 12, plain),
-        "int32-slots": ("standard", "float16", 16, 8, IndexForm(slot_dtype="int32")),
-        "strided-indices": ("standard", "float32", 2, 4, IndexForm(stride=3)),
-    }
-    for dtype, page_size in zip(DTYPE_NAMES, (1, 2, 16, 64, 4), strict=True):
-        variants[f"{dtype}-page{page_size}-long"] = ("deep", dtype, page_size, 80, plain)
-    for name, variant in variants.items():
-        yield Case(f"pool.swa/traffic/{name}", variant[0], partial(_scenario, *variant[1:]))
+_VARIANTS = {
+    "bfloat16-page4": Variant("smoke", 4, dtype="bfloat16", page_size=4),
+    "float8_e4m3fn-page1": Variant("standard", 12, dtype="float8_e4m3fn", page_size=1),
+    "int32-slots": Variant("standard", 8, IndexForm(slot_dtype="int32"), dtype="float16", page_size=16),
+    "strided-indices": Variant("standard", 4, IndexForm(stride=3), dtype="float32", page_size=2),
+    **{
+        f"{dtype}-page{page_size}-long": Variant("deep", 80, dtype=dtype, page_size=page_size)
+        for dtype, page_size in zip(DTYPE_NAMES, (1, 2, 16, 64, 4), strict=True)
+    },
+}
+_TRAFFIC = Traffic(SWA_POOL, _draw, _VARIANTS, _VARIANTS["bfloat16-page4"])
+FAMILY = Family([SWA_POOL], [stories.cases, stories.illegal], [_TRAFFIC])

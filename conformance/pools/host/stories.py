@@ -1,22 +1,22 @@
-"""This family's part of the catalog: stories with literal numbers, illegal calls, and traffic."""
+"""Short stories with literal numbers, which bind the reference too, and illegal calls."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import msgspec
 import torch
 
+from kvconform.conformance.kit import Examples
 from kvconform.conformance.pools.host import operations as op
-from kvconform.conformance.pools.host import traffic
 from kvconform.conformance.pools.host.components import HOST_MHA, HOST_MLA
-from kvconform.contract.pools.host import HostMhaConfig, HostMlaConfig
 from kvconform.engine.component import Operation
-from kvconform.engine.scenario import Call, Case, Scenario
+from kvconform.engine.scenario import Call, Case
 from kvconform.engine.tensors import TensorRecord
 
-COMPONENTS = [HOST_MHA, HOST_MLA]
-
 _SMALL: dict[str, Any] = {"size": 2, "page_size": 2, "dtype": "float8_e4m3fn", "layer_num": 2, "start_layer": 5}
+_MHA = Examples(HOST_MHA, _SMALL | {"head_num": 1, "head_dim": 1})
+_MLA = Examples(HOST_MLA, _SMALL | {"kv_lora_rank": 1, "qk_rope_head_dim": 1})
 
 # A byte's two digits are its layer and its offset in the page. The second head, or the rope part, has 4 added to
 # the first digit. V has 8 added to it.
@@ -57,23 +57,20 @@ def _round_trip(page: str, shapes: list[list[int]], device: dict[str, Any]) -> l
     ]
 
 
-def _stories() -> Iterator[tuple[str, Scenario]]:
-    order: Any
+def cases() -> Iterator[Case]:
     for order, (shape, page) in _MHA_PAGES.items():
         device = {
             "device_k": _on_device([[[0x00, 0x40], [0x01, 0x41]], [[0x10, 0x50], [0x11, 0x51]]]),
             "device_v": _on_device([[[0x80, 0xC0], [0x81, 0xC1]], [[0x90, 0xD0], [0x91, 0xD1]]]),
         }
-        mha = HostMhaConfig(**_SMALL, head_num=2, head_dim=1, layout=order)
-        yield f"{order}-round-trip", Scenario(HOST_MHA, mha, _round_trip(page, [shape] * 2, device))
+        yield _MHA.story(f"{order}-round-trip", *_round_trip(page, [shape] * 2, device), head_num=2, layout=order)
     for order, (shape, page) in _MLA_PAGES.items():
         device = {
             "device_latent": _on_device([[[0x00], [0x01]], [[0x10], [0x11]]]),
             "device_rope": _on_device([[[0x40], [0x41]], [[0x50], [0x51]]]),
         }
-        mla = HostMlaConfig(**_SMALL, kv_lora_rank=1, qk_rope_head_dim=1, layout=order)
         shapes = [shape] * (2 if order == "page_first_kv_split" else 1)
-        yield f"{order}-round-trip", Scenario(HOST_MLA, mla, _round_trip(page, shapes, device))
+        yield _MLA.story(f"{order}-round-trip", *_round_trip(page, shapes, device), layout=order)
 
     queue = [
         Call(op.Alloc(4), [0, 1, 2, 3], {"available_size": 2}),
@@ -84,10 +81,10 @@ def _stories() -> Iterator[tuple[str, Scenario]]:
         Call(op.Clear(), state={"available_size": 6}),
         Call(op.Alloc(2), [0, 1]),
     ]
-    yield "slots-form-a-queue-from-zero", Scenario(HOST_MHA, HostMhaConfig(**_SMALL, head_num=1, head_dim=1), queue)
+    yield _MHA.story("slots-form-a-queue-from-zero", *queue)
 
 
-def _illegal() -> Iterator[Case]:
+def illegal() -> Iterator[Case]:
     wrong: dict[str, list[Operation]] = {
         "slot-out-of-range": [
             *(op.Backup([0, 4], [2, 3]), op.Backup([0, 1], [2, 4]), op.Load([0, -1], [2, 3], 0)),
@@ -103,21 +100,9 @@ def _illegal() -> Iterator[Case]:
             op.SetPage(0, TensorRecord("int8", [8], bytes(8))),
         ],
     }
-    mha = HostMhaConfig(**_SMALL, head_num=1, head_dim=1, host_size=4, debug=True)
-    mla = HostMlaConfig(**_SMALL, kv_lora_rank=1, qk_rope_head_dim=1, host_size=4, debug=True)
-    for component, config in ((HOST_MHA, mha), (HOST_MLA, mla)):
-        for name, operations in wrong.items():
-            refused = [Call(each, illegal=True) for each in operations]
-            steps = [Call(op.Alloc(2)), *refused, Call(op.Free([1, 0])), Call(op.Alloc(4), [2, 3, 1, 0])]
-            yield Case.fixed(f"illegal/{name}", "standard", Scenario(component, config, steps, fill=0))
+    closing = Call(op.Free([1, 0])), Call(op.Alloc(4), [2, 3, 1, 0])
+    for examples, (name, operations) in product((_MHA, _MLA), wrong.items()):
+        yield examples.but(fill=0).illegal(name, Call(op.Alloc(2)), *operations, *closing, host_size=4)
     for name, k, v in (("narrower", 2, 1), ("wider", 1, 2)):
-        config = HostMhaConfig(**_SMALL, head_num=1, head_dim=k, v_head_dim=v, debug=True)
-        steps = [Call(op.GetPage(0, flat=False), illegal=True), Call(op.GetPage(0))]
-        yield Case.fixed(f"illegal/shaped-page-with-a-{name}-v", "standard", Scenario(HOST_MHA, config, steps, fill=0))
-
-
-def cases() -> Iterator[Case]:
-    for name, scenario in _stories():
-        yield Case.fixed(f"story/{name}", "smoke", scenario)
-    yield from _illegal()
-    yield from traffic.cases()
+        steps = op.GetPage(0, flat=False), Call(op.GetPage(0))
+        yield _MHA.but(fill=0).illegal(f"shaped-page-with-a-{name}-v", *steps, head_dim=k, v_head_dim=v)

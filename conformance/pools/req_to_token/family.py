@@ -1,35 +1,24 @@
-"""This family's part of the catalog."""
+"""The request table: its stories, sweeps, traffic and illegal calls."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import product
 from random import Random
 from typing import Any
 
+from kvconform.conformance.kit import Examples, Family, Traffic, Variant, Weights, weighted
 from kvconform.conformance.pools.req_to_token import moves
 from kvconform.conformance.pools.req_to_token import operations as op
 from kvconform.conformance.pools.req_to_token.components import TABLE
 from kvconform.contract import ReqToTokenConfig
-from kvconform.engine.component import Operation
-from kvconform.engine.context import IndexForm
-from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Step
+from kvconform.engine.component import Component, Operation
+from kvconform.engine.scenario import Call, Case, Scenario
 
-COMPONENTS = [TABLE]
-
-
-def cases() -> Iterator[Case]:
-    for kind in (_stories, _sweeps, _traffic, _illegal):
-        yield from kind()
-
-
-def _fixed(name: str, level: Level, size: int, width: int, *steps: Step, **fields: Any) -> Case:
-    config = ReqToTokenConfig(size=size, max_context_len=width, **fields)
-    return Case.fixed(name, level, Scenario(TABLE, config, steps, fill=0))
+_TABLE = Examples(TABLE, fill=0)
 
 
 def _stories() -> Iterator[Case]:
-    yield _fixed(
-        *("story/rows-come-from-the-end", "smoke", 3, 1),
+    yield _TABLE.story(
+        "rows-come-from-the-end",
         *(Call(op.NewRequest(), name=name) for name in "abc"),
         Call(op.Alloc(["a", "b"]), [2, 3], {"free_slots": [1]}),
         Call(op.AllocRows(2), None),
@@ -38,45 +27,55 @@ def _stories() -> Iterator[Case]:
         Call(op.Alloc(["c", "b", "a"]), [1, 3, 2], {"req_generation": [0, 1, 2, 1]}),
         Call(op.Clear(), state={"free_slots": [1, 2, 3], "req_generation": [0, 0, 0, 0]}),
         generation_rule="reset",
+        size=3,
+        max_context_len=1,
     )
-    yield _fixed(
-        *("story/generations-outlast-a-clear", "smoke", 3, 1),
+    yield _TABLE.story(
+        "generations-outlast-a-clear",
         Call(op.AllocRows(2), [2, 3]),
         Call(op.Clear(), state={"free_slots": [1, 2, 3], "req_generation": [0, 0, 1, 1]}),
         Call(op.AllocRows(1), [3], {"req_generation": [0, 0, 1, 2]}),
         generation_rule="kept",
+        size=3,
+        max_context_len=1,
     )
-    yield _fixed(
-        *("story/cells-outlast-their-request", "smoke", 2, 4),
+    yield _TABLE.story(
+        "cells-outlast-their-request",
         Call(op.AllocRows(1), [2]),
         Call(op.WriteRun(2, 0, [40, 41, 42])),
         Call(op.WriteCells([2, 1], [3, 0], [2**31 - 1, 7])),
         Call(op.FreeRows([2])),
         Call(op.Clear()),
         Call(op.LastLoc([2, 2, 2, 1, 0], [0, 1, 4, 1, 0]), [-1, 40, 2**31 - 1, 7, -1]),
+        size=2,
+        max_context_len=4,
     )
 
 
 def _sweeps() -> Iterator[Case]:
     runs = [moves.Prefill(1, start, length) for start in range(5) for length in range(6 - start)]
-    yield _fixed("sweep/every-run", "standard", 2, 5, *runs)
+    yield _TABLE.sweep("every-run", *runs, size=2, max_context_len=5)
     long_runs = [
         moves.Prefill(1, start, length) for start, length in product((0, 1), (511, 513, 1023, 1024, 1025, 2100))
     ]
-    yield _fixed("sweep/long-runs", "standard", 2, 2100, *long_runs)
-    yield _fixed("sweep/every-prefix", "smoke", 32, 34, moves.LookUp(list(product(range(33), range(35)))))
+    yield _TABLE.sweep("long-runs", *long_runs, size=2, max_context_len=2100)
+    yield _TABLE.sweep(
+        "every-prefix", moves.LookUp(list(product(range(33), range(35)))), level="smoke", size=32, max_context_len=34
+    )
     batches = [[(row, row * 5) for row in range(size)] for size in (1, 2, 255, 257, 1023, 1024, 1025)]
     steps = [move(batch) for batch in batches for move in (moves.Decode, moves.LookUp)]
-    yield _fixed("sweep/batch-sizes", "standard", 1025, 7, moves.TakeRows(1025), *steps, moves.ReturnRows(1025))
+    yield _TABLE.sweep(
+        "batch-sizes", moves.TakeRows(1025), *steps, moves.ReturnRows(1025), size=1025, max_context_len=7
+    )
 
 
-def _draw(length: int, form: IndexForm, random: Random) -> Scenario:
+def _draw(component: Component, random: Random, length: int, **fields: Any) -> Scenario:
     size, width = random.randint(2, 8), random.randint(1, 70)
 
     def cells() -> list[tuple[int, int]]:
         return [(random.randint(0, size), random.randint(0, width)) for _ in range(random.randrange(9))]
 
-    weights: dict[Callable[[], Move], int] = {
+    weights: Weights = {
         lambda: moves.Admit(random.sample(range(size + 1), random.randint(0, min(size, 3)))): 10,
         lambda: moves.Finish(random.randint(0, size)): 16,
         lambda: moves.TakeRows(random.randrange(3)): 3,
@@ -86,19 +85,8 @@ def _draw(length: int, form: IndexForm, random: Random) -> Scenario:
         lambda: moves.LookUp(cells()): 6,
         moves.Reset: 1,
     }
-    steps = [make() for make in random.choices(list(weights), list(weights.values()), k=length)]
-    return Scenario(TABLE, ReqToTokenConfig(size=size, max_context_len=width), steps, random.randrange(1000), form)
-
-
-def _traffic() -> Iterator[Case]:
-    variants: dict[str, tuple[Level, int, IndexForm]] = {
-        "mixed": ("smoke", 60, IndexForm()),
-        "int32-slots": ("standard", 60, IndexForm(slot_dtype="int32")),
-        "strided-indices": ("standard", 60, IndexForm(stride=3)),
-        "long": ("deep", 3000, IndexForm()),
-    }
-    for name, (level, length, form) in variants.items():
-        yield Case(f"{TABLE.name}/traffic/{name}", level, partial(_draw, length, form))
+    config = ReqToTokenConfig(size=size, max_context_len=width, **fields)
+    return Scenario(component, config, weighted(random, weights, length), random.randrange(1000))
 
 
 def _illegal() -> Iterator[Case]:
@@ -117,6 +105,8 @@ def _illegal() -> Iterator[Case]:
         "repeated-cell": [op.WriteCells([3, 3], [1, 1], [7, 8])],
         "wrong-lengths": [op.WriteCells([3], [0, 1], [7, 8]), op.LastLoc([3, 3], [1])],
     }
-    for name, operations in wrong.items():
-        refused = [Call(operation, illegal=True) for operation in operations]
-        yield _fixed(f"illegal/{name}", "standard", 3, 4, *start, *refused, debug=True)
+    yield from _TABLE.but(config={"size": 3, "max_context_len": 4}, opening=start).each_illegal(wrong)
+
+
+_VARIANTS = {"mixed": Variant("smoke", 60), "long": Variant("deep", 3000)}
+FAMILY = Family([TABLE], [_stories, _sweeps, _illegal], [Traffic(TABLE, _draw, _VARIANTS, _VARIANTS["mixed"])])

@@ -1,16 +1,14 @@
-"""This family's part of the catalog. A store in a folder gets the cases of any store, and its own."""
+"""The stores of pages. A store in a folder gets the cases of any store, and its own."""
 
 from collections.abc import Iterator
-from functools import partial
 from random import Random
 from typing import Any
 
+from kvconform.conformance.kit import Examples, Family, Traffic, Variant
 from kvconform.conformance.tiers.stores import operations as op
 from kvconform.conformance.tiers.stores.components import FILES, STORE
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.scenario import Call, Case, Scenario
-
-COMPONENTS = [STORE, FILES]
 
 K1, K2, K3 = KEYS = ["0" * 63 + digit for digit in "123"]
 _ONE, _TWO = "3 bytes, crc 7a6c86f1", "3 bytes, crc 11ca8a66"
@@ -62,31 +60,31 @@ _FILES = {
 _SMOKE = ("a-chain-ends-at-its-first-gap", "scopes-share-no-pages", "a-full-disk-is-a-partial-write")
 
 
-def cases() -> Iterator[Case]:
+def _examples() -> Iterator[Case]:
     for component, stories in ((STORE, _ANY_STORE), (FILES, _ANY_STORE | _FILES)):
         for name, calls in stories.items():
-            scenario = Scenario(component, component.config_type(), calls)
-            yield Case.fixed(f"story/{name}", "smoke" if name in _SMOKE else "standard", scenario)
-        yield Case(f"{component.name}/traffic/chains", "standard", partial(_traffic, component))
-        wrong: list[Operation] = [
+            yield Examples(component).story(name, *calls, level="smoke" if name in _SMOKE else "standard")
+        yield Examples(component).illegal(
+            "malformed-key",
             *(op.Set([K1, "a/" + K2[2:]], [b"one", b"two"]), op.Set([K1, K2], [b"one"])),
             *(op.Get(["A" * 64]), op.Exists([K1 + "\n"]), op.Remove("")),
-        ]
-        config: Any = component.config_type
-        calls = [Call(operation, illegal=True) for operation in wrong]
-        yield Case.fixed("illegal/malformed-key", "standard", Scenario(component, config(debug=True), calls))
+        )
     hows: list[Any] = ["cut", "flip", "grow", "zero"]
     damages = [op.Damage("swap"), *(op.Damage(how, at) for how in hows for at in (0, 15, 30, 49, 2000, -1))]
-    yield Case.fixed("sweep/damage", "standard", Scenario(FILES, FILES.config_type(), [*map(Call, damages)]))
+    yield Examples(FILES).sweep("damage", *map(Call, damages))
 
 
-def _traffic(component: Component, random: Random) -> Scenario:
+def _draw(component: Component, random: Random, length: int) -> Scenario:
     """A key stands for its content, so in one scope it is always stored with the same bytes."""
     keys, operations = [random.randbytes(32).hex() for _ in range(6)], list[Operation]()
-    for _ in range(60):
+    for _ in range(length):
         scope, chain = random.choice(_SCOPES[:3]), random.sample(keys, random.randint(1, 3))
         pages = [Random(f"{scope} {key}").randbytes(int(key[:3], 16)) for key in chain]
         options: list[Operation] = [op.Set(chain, pages, scope=scope), op.Remove(chain[0], scope=scope)]
         options += [op.Exists(chain, scope=scope), op.Get(chain, scope=scope), *[op.Reopen()] * (component is FILES)]
         operations.append(random.choice(options))
     return Scenario(component, component.config_type(), [*map(Call, operations)])
+
+
+_VARIANTS = {"chains": Variant("standard", 60)}
+FAMILY = Family([STORE, FILES], [_examples], [Traffic(STORE, _draw, _VARIANTS), Traffic(FILES, _draw, _VARIANTS)])

@@ -1,8 +1,6 @@
-"""This family's part of the catalog."""
+"""The HiSparse allocators of DSA and DeepSeek-V4: their traffic, sweeps and illegal calls."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from itertools import product
 from random import Random
 from typing import Any, get_args
@@ -23,26 +21,15 @@ from kvconform.conformance.allocators.hisparse.moves import (
     ReturnBuffer,
     TakeBuffer,
 )
-from kvconform.conformance.allocators.stories import extend, step
-from kvconform.conformance.allocators.traffic import Traffic, traffic_cases
+from kvconform.conformance.allocators.stories import extend
+from kvconform.conformance.allocators.traffic import USUAL, Requests, variants
+from kvconform.conformance.kit import Examples, Family, Traffic, Variant, Weights, step, weighted
 from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
 from kvconform.contract.configs import ExtendingConfig, MergeRule
 from kvconform.engine.component import Component, Operation
-from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Case, Level, Scenario, Step
 
-COMPONENTS = [DSA, DSV4]
-
-
-def cases() -> Iterator[Case]:
-    yield from stories.cases()
-    yield from _sweeps()
-    for component, page_sizes in ((DSA, (1, 2, 16, 256)), (DSV4, (4, 8, 16, 256))):
-        for case in traffic_cases(component, partial(_traffic, component), page_sizes):
-            # The recorded traces take half of this family's time, so sorted traffic runs one level later.
-            later: Level = "standard" if case.level == "smoke" else "deep"
-            yield replace(case, level=later) if case.id.endswith("-sorted") else case
-    yield from _illegal()
+Sweep = tuple[ExtendingConfig, list[Step]]
 
 
 def _config(component: Component, device_pages: int, page_size: int, **fields: Any) -> ExtendingConfig:
@@ -53,41 +40,39 @@ def _config(component: Component, device_pages: int, page_size: int, **fields: A
     return HiSparseDsv4Config(size=3 * size, size_swa=2 * size, page_size=page_size, size_hisparse=size // 4, **fields)
 
 
-def _traffic(
-    component: Component, page_size: int, need_sort: bool, length: int, form: IndexForm, random: Random
-) -> Scenario:
-    traffic = Traffic(random, page_size, num_requests := random.randint(2, 6))
-    request, tokens, batch = traffic.request, traffic.length, traffic.batch
+def _draw(component: Component, random: Random, length: int, page_size: int, **fields: Any) -> Scenario:
+    requests = Requests(random, page_size, num_requests := random.randint(2, 6))
+    request, tokens, batch = requests.request, requests.length, requests.batch
 
     def chance(share: float) -> bool:
         return random.random() < share
 
-    traffic.weights = {
+    weights: Weights = {
         lambda: Prefill([(each, tokens()) for each in batch()]): 9,
         lambda: PrefillToHost([(each, tokens()) for each in batch()[:2]]): 1,
         lambda: TakeBuffer(request(), random.randint(1, 4)): 5,
         lambda: moves.decode(batch()): 3,
         lambda: ReturnBuffer(request(), chance(0.5)): 2,
         lambda: Offload(request(), random.randrange(3), chance(0.5)): 2,
-        lambda: Release(request(), traffic.pieces() if chance(0.5) else None): 5,
+        lambda: Release(request(), requests.pieces() if chance(0.5) else None): 5,
         lambda: Release(request(), side_by_side=True): 2,
         lambda: LookUp(batch()): 1,
         moves.ToggleGroup: 2,
         Reset: 0.2,
     }
     if component is DSV4:
-        traffic.weights |= {
+        weights |= {
             lambda: window_moves.Slide(request(), tokens()): 2,
             lambda: window_moves.GrowWithTail(request(), tokens(), random.randrange(3)): 1,
             lambda: window_moves.LookUp(request()): 0.5,
         }
     elif page_size == 1:
-        traffic.weights[lambda: moves.Reserve(request(), random.randrange(8))] = 4
-    config = _config(component, num_requests * random.randint(3, 5), page_size, need_sort=need_sort)
-    return Scenario(component, config, [*traffic.draw(length), Drain()], indices=form)
+        weights[lambda: moves.Reserve(request(), random.randrange(8))] = 4
+    config = _config(component, num_requests * random.randint(3, 5), page_size, **fields)
+    return Scenario(component, config, [*weighted(random, weights, length), Drain()])
 
 
-def _lives(component: Component, page_size: int, lengths: range) -> Scenario:
+def _lives(component: Component, page_size: int, lengths: range) -> Sweep:
     """Each prompt length with each buffer size, from prefill to release. Both pools end up whole."""
     shapes = list(product(lengths, (1, 2)))
     requests = range(len(shapes))
@@ -106,33 +91,33 @@ def _lives(component: Component, page_size: int, lengths: range) -> Scenario:
         logical_available_size=2 * device_pages * page_size,
         hisparse_available_size=device_pages * page_size // hisparse.ratio_of(config),
     )
-    return Scenario(component, config, [*steps, whole, Drain()])
+    return config, [*steps, whole, Drain()]
 
 
-def _alignments(component: Component, page_size: int) -> Scenario:
+def _alignments(component: Component, page_size: int) -> Sweep:
     """One batch with every prefix length and gain. The rows are freed while they are still mapped."""
     prefixes, gains = zip(*product(range(page_size + 2), repeat=2), strict=True)
     requests = list(range(len(gains)))
     steps: list[Step] = [Prefill(list(enumerate(prefixes))), Prefill(list(enumerate(gains))), LookUp(requests)]
     steps += [moves.Finish(requests[::2]), moves.ToggleGroup(), moves.Finish(requests[1::2], shuffle=1), Drain()]
-    return Scenario(component, _config(component, 3 * len(gains), page_size), steps)
+    return _config(component, 3 * len(gains), page_size), steps
 
 
-def _shared_pages(component: Component, page_size: int) -> Scenario:
+def _shared_pages(component: Component, page_size: int) -> Sweep:
     """Mapped rows, freed in two segments that meet at each position."""
     cuts = range(2 * page_size)
     frees = [moves.FinishInPieces(at, [(0, at), (0, 2 * page_size)]) for at in cuts]
-    steps = [Prefill([(at, 2 * page_size - 1) for at in cuts]), *frees, Drain()]
-    return Scenario(component, _config(component, 2 * len(cuts), page_size, free_rule="anywhere"), steps)
+    steps: list[Step] = [Prefill([(at, 2 * page_size - 1) for at in cuts]), *frees, Drain()]
+    return _config(component, 2 * len(cuts), page_size, free_rule="anywhere"), steps
 
 
-def _merge_threshold(component: Component, rule: MergeRule) -> Scenario:
+def _merge_threshold(component: Component, rule: MergeRule) -> Sweep:
     """Low device pages are released, and 0 to 7 high ones are ready. The mapping shows whether that pool merged."""
     steps: list[Step] = []
     for ready in range(8):
         taken = Prefill([(0, 4 * 8), (1, 8), (4, (11 - ready) * 8)])
         steps += [Reset(), taken, Release(0), Prefill([(1, 13), (2, 0), (3, 4)])]
-    return Scenario(component, _config(component, 16, 8, need_sort=True, merge_rule=rule), steps)
+    return _config(component, 16, 8, need_sort=True, merge_rule=rule), steps
 
 
 def _sweeps() -> Iterator[Case]:
@@ -140,17 +125,22 @@ def _sweeps() -> Iterator[Case]:
     sizes += [(DSA, 1, "deep"), (DSA, 16, "deep"), (DSV4, 4, "deep"), (DSV4, 16, "deep"), (DSV4, 32, "deep")]
     for component, page_size, level in sizes:
         lengths = range(0, 3 * page_size + 2, 1 if level == "deep" or component is DSA else 2)
-        yield Case.fixed(f"sweep/lives-page{page_size}", level, _lives(component, page_size, lengths))
-        yield Case.fixed(f"sweep/extend-page{page_size}", level, _alignments(component, page_size))
-        yield Case.fixed(f"sweep/segment-cuts-page{page_size}", level, _shared_pages(component, page_size))
+        sweeps = {
+            "lives": _lives(component, page_size, lengths),
+            "extend": _alignments(component, page_size),
+            "segment-cuts": _shared_pages(component, page_size),
+        }
+        for name, (config, steps) in sweeps.items():
+            yield Examples(component, config).sweep(f"{name}-page{page_size}", *steps, level=level)
     for component, rule in product((DSA, DSV4), get_args(MergeRule)):
         level = "standard" if (component, rule) in ((DSA, "exact"), (DSV4, "tokens_per_request")) else "deep"
-        yield Case.fixed(f"sweep/merge-{rule.replace('_', '-')}", level, _merge_threshold(component, rule))
+        config, steps = _merge_threshold(component, rule)
+        yield Examples(component, config).sweep(f"merge-{rule.replace('_', '-')}", *steps, level=level)
 
 
 def _illegal() -> Iterator[Case]:
     for component, ratio in ((DSA, 1), (DSV4, 4)):
-        config = _config(component, 4, 4, debug=True)
+        examples = Examples(component, _config(component, 4, 4), [illegal.ROW], [Drain()])
         page_size, keys = 4 // ratio, hisparse.keys_of([4, 5, 6, 7, 8, 9], ratio)
         wrong: dict[str, list[Operation]] = {
             **illegal.PAGED_WRONG,
@@ -166,16 +156,28 @@ def _illegal() -> Iterator[Case]:
             ],
             "mapped-slot-left-out": [op.Free([4, 5, 6]), op.FreeSegment([4], 0)],
         }
-        for name, operations in wrong.items():
-            yield illegal.refused(name, component, config, [illegal.ROW], operations, Drain)
+        yield from examples.each_illegal(wrong)
         freed_twice = [hisparse.FreeHiSparse([7]), op.Free([4, 5, 6, 7]), hisparse.AllocBuffer(keys, page_size)]
-        before = [illegal.ROW, hisparse.FreeBuffer([page_size])]
-        yield illegal.refused("entry-of-a-freed-page", component, config, before, freed_twice, Drain)
-        row = list(range(8, 14))
-        before = [extend(6), hisparse.FreeHiSparse(row)]
-        wrong_at_8 = [op.AllocExtend([6], [8], [13]), hisparse.AllocBuffer([], 1), op.Alloc(8)]
-        config_at_8 = _config(component, 4, 8, debug=True)
-        yield illegal.refused("part-of-a-device-page", component, config_at_8, before, wrong_at_8, Drain)
-    for name, operations in illegal.WINDOW_WRONG.items():
-        yield illegal.refused(name, DSV4, config, [illegal.ROW], operations, Drain)
-    yield illegal.refused_in_a_group(DSV4, config, Drain)
+        yield examples.illegal("entry-of-a-freed-page", step(hisparse.FreeBuffer([page_size])), *freed_twice)
+        yield examples.but(config=_config(component, 4, 8), opening=[]).illegal(
+            "part-of-a-device-page",
+            *(step(extend(6)), step(hisparse.FreeHiSparse(list(range(8, 14))))),
+            *(op.AllocExtend([6], [8], [13]), hisparse.AllocBuffer([], 1), op.Alloc(8)),
+        )
+    yield from examples.each_illegal({**illegal.WINDOW_WRONG, "in-a-group": illegal.IN_A_GROUP})
+
+
+def _variants(*page_sizes: int) -> dict[str, Variant]:
+    """The recorded traces take half of this family's time, so sorted traffic runs one level later."""
+    made = variants(page_sizes)
+    for name, variant in made.items():
+        if name.endswith("-sorted"):
+            variant.level = "standard" if variant.level == "smoke" else "deep"
+    return made
+
+
+FAMILY = Family(
+    [DSA, DSV4],
+    [stories.cases, _sweeps, _illegal],
+    [Traffic(DSA, _draw, _variants(1, 2, 16, 256), USUAL), Traffic(DSV4, _draw, _variants(4, 8, 16, 256), USUAL)],
+)

@@ -1,19 +1,20 @@
-"""Seeded batches, as a server forms them."""
+"""The planners and the step of the compressor. Their traffic has batches as a server forms them."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import product
 from random import Random
 from typing import Any
 
+from kvconform.conformance.compressor import illegal, stories, sweeps
 from kvconform.conformance.compressor.components import DECODE_PLAN, PREFILL_PLAN, STEP, WINDOWS
 from kvconform.conformance.compressor.layouts import LAYOUTS, config_of, pool_size
 from kvconform.conformance.compressor.moves import Plan, Request, Tables, Windows
 from kvconform.conformance.compressor.plans import ring_size, window_size
 from kvconform.conformance.compressor.serving import Advance, Begin, Piece
+from kvconform.conformance.kit import Family, Traffic, Variant
 from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
-from kvconform.engine.scenario import LEVELS, Case, Level, Scenario, Step
+from kvconform.engine.scenario import LEVELS, Level, Scenario, Step
 
 _SERVED = ("c4-page256-ring8", "c128-page256-ring128")
 """What a server uses without speculative decoding."""
@@ -48,33 +49,6 @@ _STANDARD = {
 """Of the cuts. The others are deep."""
 
 
-def cases() -> Iterator[Case]:
-    for component, layout in product((DECODE_PLAN, PREFILL_PLAN), LAYOUTS):
-        name = f"{component.name}/traffic/{layout}"
-        if layout in _SERVED:
-            yield Case(name, "smoke", partial(_plans, component, layout, 3, 1))
-        if layout in ("c4-legacy", "c4-page8-ring8"):
-            yield Case(f"{name}-strided", "standard", partial(_plans, component, layout, 2, 3))
-        yield Case(f"{name}-long", "deep", partial(_plans, component, layout, 60, 1))
-
-    for layout, dtype in product(LAYOUTS, ("float32", "bfloat16")):
-        yield _cuts_case(f"{layout}-{dtype}", layout, 2, {"dtype": dtype}, {"dtype": dtype})
-        yield _cuts_case(f"{layout}-{dtype}-long", layout, 16, {"dtype": dtype}, {"dtype": dtype})
-    for layout, (variant, changes) in product(_SERVED, _VARIANTS.items()):
-        yield _cuts_case(f"{layout}-{variant}", layout, 1, *changes)
-    for layout in ("c4-page8-ring8", "c4-page256-ring16"):
-        yield _cuts_case(f"{layout}-cached-prefix", layout, 1, {}, {"cached_pages": 1})
-
-    for layout, level, head_dim in zip(_SERVED, LEVELS[1:], (512, 128), strict=True):
-        yield Case(f"{WINDOWS.name}/traffic/{layout}", "deep", partial(_windows, layout, head_dim, False))
-        yield Case(f"{WINDOWS.name}/traffic/{layout}-strided", level, partial(_windows, layout, 5, True))
-
-
-def _cuts_case(name: str, *args: Any) -> Case:
-    level: Level = "smoke" if name == "c4-page256-ring8-float32" else "standard" if name in _STANDARD else "deep"
-    return Case(f"{STEP.name}/cuts/{name}", level, partial(_cuts, *args))
-
-
 def _mode(config: Any, random: Random) -> dict[str, Any]:
     on_device = config.layout == "paged" and random.random() < 0.4
     return {"graph": random.random() < 0.3, "on_device": on_device, "padding": random.choice([0, 1, 9])}
@@ -91,24 +65,26 @@ def _requests(config: Any, num_rows: int, length: int, random: Random) -> list[R
     return requests
 
 
-def _plans(component: Component, layout: str, count: int, stride: int, random: Random) -> Scenario:
-    config = config_of(component, layout)
+def _plans(component: Component, random: Random, count: int, layout: str, **fields: Any) -> Scenario:
+    config = config_of(component, layout, **fields)
     length = 3 * (config.swa_page_size or ring_size(config))
     plans = [Plan(_requests(config, 6, length, random), **_mode(config, random)) for _ in range(count)]
     steps: list[Step] = [Tables(6, length, random.getrandbits(16)), *plans]
-    return Scenario(component, config, steps, indices=IndexForm(stride=stride))
+    return Scenario(component, config, steps)
 
 
-def _windows(layout: str, head_dim: int, strided: bool, random: Random) -> Scenario:
-    config = config_of(WINDOWS, layout, size=pool_size(layout, 3, 300), head_dim=head_dim)
+def _windows(component: Component, random: Random, _: int, layout: str, strided: bool, **fields: Any) -> Scenario:
+    config = config_of(component, layout, size=pool_size(layout, 3, 300), **fields)
     ratio = config.compress_ratio
     requests = [Request(2, 256 - random.randrange(1, ratio), ratio + 3), Request(0, 0, ratio), Request(1, 255)]
     plans = [Plan(requests), Plan(requests[::2], on_device=True, padding=2), Plan(requests, decode=True)]
     steps: list[Step] = [Tables(3, 400, random.getrandbits(16)), *(Windows(plan, strided=strided) for plan in plans)]
-    return Scenario(WINDOWS, config, steps, random.getrandbits(16))
+    return Scenario(component, config, steps, random.getrandbits(16))
 
 
-def _cuts(layout: str, rounds: int, fields: dict[str, Any], sequences: dict[str, Any], random: Random) -> Scenario:
+def _cuts(
+    component: Component, random: Random, rounds: int, layout: str, sequences: dict[str, Any], **fields: Any
+) -> Scenario:
     """Each round is a prefill and a decode. The head size suits SGLang's own kernels unless `fields` sets it."""
     shape = config_of(PREFILL_PLAN, layout)
     ratio, ring, page = shape.compress_ratio, ring_size(shape), shape.swa_page_size or ring_size(shape)
@@ -132,6 +108,47 @@ def _cuts(layout: str, rounds: int, fields: dict[str, Any], sequences: dict[str,
     lengths = [length + ratio + random.randrange(ratio) for length in committed]
     steps.append(Advance([Piece(at, length) for at, length in enumerate(lengths)]))
     size = pool_size(layout, 2 * len(lengths), max(lengths) + ring)
-    config = config_of(STEP, layout, size=size, **{"head_dim": 128 if ratio == 4 else 64} | fields)
+    config = config_of(component, layout, size=size, **{"head_dim": 128 if ratio == 4 else 64} | fields)
     begin = Begin(lengths, seed=random.getrandbits(16), **sequences)
-    return Scenario(STEP, config, [begin, *steps], random.getrandbits(16))
+    return Scenario(component, config, [begin, *steps], random.getrandbits(16))
+
+
+def _plan_variants() -> Iterator[tuple[str, Variant]]:
+    for layout in LAYOUTS:
+        if layout in _SERVED:
+            yield layout, Variant("smoke", 3, layout=layout)
+        if layout in ("c4-legacy", "c4-page8-ring8"):
+            yield f"{layout}-strided", Variant("standard", 2, IndexForm(stride=3), layout=layout)
+        yield f"{layout}-long", Variant("deep", 60, layout=layout)
+
+
+def _cuts_variants() -> Iterator[tuple[str, Variant]]:
+    def variant(layout: str, suffix: str, rounds: int, fields: Any, sequences: Any) -> tuple[str, Variant]:
+        name = f"{layout}-{suffix}"
+        level: Level = "smoke" if name == "c4-page256-ring8-float32" else "standard" if name in _STANDARD else "deep"
+        return name, Variant(level, rounds, layout=layout, sequences=sequences, **fields)
+
+    for layout, dtype in product(LAYOUTS, ("float32", "bfloat16")):
+        yield variant(layout, dtype, 2, {"dtype": dtype}, {"dtype": dtype})
+        yield variant(layout, f"{dtype}-long", 16, {"dtype": dtype}, {"dtype": dtype})
+    for layout, (suffix, changes) in product(_SERVED, _VARIANTS.items()):
+        yield variant(layout, suffix, 1, *changes)
+    for layout in ("c4-page8-ring8", "c4-page256-ring16"):
+        yield variant(layout, "cached-prefix", 1, {}, {"cached_pages": 1})
+
+
+def _window_variants() -> Iterator[tuple[str, Variant]]:
+    for layout, level, head_dim in zip(_SERVED, LEVELS[1:], (512, 128), strict=True):
+        yield layout, Variant("deep", 1, layout=layout, strided=False, head_dim=head_dim)
+        yield f"{layout}-strided", Variant(level, 1, layout=layout, strided=True, head_dim=5)
+
+
+FAMILY = Family(
+    [DECODE_PLAN, PREFILL_PLAN, STEP, WINDOWS],
+    [stories.cases, sweeps.cases, illegal.cases],
+    [
+        *(Traffic(planner, _plans, dict(_plan_variants())) for planner in (DECODE_PLAN, PREFILL_PLAN)),
+        Traffic(STEP, _cuts, dict(_cuts_variants()), kind="cuts"),
+        Traffic(WINDOWS, _windows, dict(_window_variants())),
+    ],
+)

@@ -1,23 +1,21 @@
-"""This family's part of the catalog."""
+"""Retraction into host pools: its stories, illegal calls and traffic."""
 
 from collections.abc import Iterator
-from functools import partial
 from random import Random
 from typing import Any
 
 import msgspec
 
 from kvconform.conformance.caches import operations as cache_op
+from kvconform.conformance.kit import Examples, Family, Traffic, Variant
 from kvconform.conformance.lifecycle import moves
 from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.tiers.retraction.components import HOST_LIFECYCLE, SWA_HOST
 from kvconform.contract.tiers.retraction import HostLifecycleConfig
-from kvconform.engine.component import Operation
+from kvconform.engine.component import Component, Operation
 from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session, Step
 from kvconform.engine.values import Value
 from kvconform.scheduling.scheduler import Policy
-
-COMPONENTS = [HOST_LIFECYCLE, SWA_HOST]
 
 _BACKUP, _RESTORE, _DISCARD = (kind("a", "host_pool") for kind in (op.Backup, op.Restore, op.Discard))
 _WINDOW: dict[str, Any] = {"size_swa": 32, "sliding_window_size": 4, "host_size_swa": 16}
@@ -91,18 +89,6 @@ _STORIES: dict[str, tuple[Level, HostLifecycleConfig, list[Call]]] = {
         [*_prefill("a", [1], sampled=None), Call(_BACKUP, True, _room(16)), Call(_RESTORE)],
     ),
 }
-_ILLEGAL: dict[str, tuple[HostLifecycleConfig, list[Call], Operation]] = {
-    "window-slots-are-gone": (
-        _config(**_WINDOW, debug=True),
-        [*_prefill("a", [*_TOKENS, 1, 2], sampled=None), Call(op.Slide("a", 12))],
-        _BACKUP,
-    ),
-    "restore-at-another-length": (
-        _config(debug=True),
-        [*_prefill("a", _TOKENS[:8]), Call(_BACKUP, True), Call(op.Decode(["a"], [8]))],
-        _RESTORE,
-    ),
-}
 
 
 class _ToHost:
@@ -128,7 +114,7 @@ class WithHostPool(Move, frozen=True):
         self.step.play(redirected)
 
 
-def _traffic(config: HostLifecycleConfig, num_ticks: int, random: Random) -> Scenario:
+def _draw(component: Component, random: Random, num_ticks: int, **fields: Any) -> Scenario:
     steps: list[Step] = []
     for _ in range(num_ticks):
         lengths = random.randint(1, 11), random.randint(2, 9), random.randrange(16)
@@ -139,34 +125,32 @@ def _traffic(config: HostLifecycleConfig, num_ticks: int, random: Random) -> Sce
             0.15: moves.Abort(random.randrange(6), keep=True),
         }
         steps += [step for chance, step in chances.items() if random.random() < chance]
-    return Scenario(HOST_LIFECYCLE, config, [*map(WithHostPool, [*steps, moves.Drain()])])
+    return Scenario(component, _config(**fields), [*map(WithHostPool, [*steps, moves.Drain()])])
 
 
-def cases() -> Iterator[Case]:
+def _examples() -> Iterator[Case]:
     for name, (level, config, calls) in _STORIES.items():
-        yield Case.fixed(f"story/{name}", level, Scenario(HOST_LIFECYCLE, config, calls))
-    for name, (config, calls, wrong) in _ILLEGAL.items():
-        yield Case.fixed(
-            f"illegal/{name}", "standard", Scenario(HOST_LIFECYCLE, config, [*calls, Call(wrong, illegal=True)])
-        )
-    stacks: dict[str, tuple[Level, int, HostLifecycleConfig]] = {
-        "paged": ("standard", 10, _config(host_size=24)),
-        "window": ("standard", 10, _config(**_WINDOW | {"sliding_window_size": 6})),
-        "token-long": ("deep", 150, _config(page_size=1, eviction_policy="lfu")),
-        "speculative-long": ("deep", 150, _config(speculative=True, is_eagle=True, need_sort=True)),
-        "window-long": (
-            "deep",
-            150,
-            _config(**_WINDOW | {"page_size": 2, "sliding_window_size": 5, "host_size_swa": 8}),
-        ),
-    }
-    for name, (level, num_ticks, config) in stacks.items():
-        yield Case(f"{HOST_LIFECYCLE.name}/scheduler/{name}", level, partial(_traffic, config, num_ticks))
+        yield Examples(HOST_LIFECYCLE, config).story(name, *calls, level=level)
+    examples = Examples(HOST_LIFECYCLE, _config())
+    slid = *_prefill("a", [*_TOKENS, 1, 2], sampled=None), Call(op.Slide("a", 12))
+    yield examples.illegal("window-slots-are-gone", *slid, _BACKUP, **_WINDOW)
+    grown = *_prefill("a", _TOKENS[:8]), Call(_BACKUP, True), Call(op.Decode(["a"], [8]))
+    yield examples.illegal("restore-at-another-length", *grown, _RESTORE)
 
     slots = [4, 5, 6, 7]
     as_a_tree = [
         *(Call(cache_op.Alloc(4), slots), Call(cache_op.Insert([1, 2, 3, 4], slots), {"prefix_len": 0})),
         Call(cache_op.Evict(swa_num_tokens=1), {"num_tokens": 4, "swa_num_tokens": 4}, {"tree": []}),
     ]
-    scenario = Scenario(SWA_HOST, _config(**_WINDOW).prefix_cache(), as_a_tree)
-    yield Case.fixed("story/an-evicted-node-does-not-go-to-the-host", "smoke", scenario)
+    tree = Examples(SWA_HOST, _config(**_WINDOW).prefix_cache())
+    yield tree.story("an-evicted-node-does-not-go-to-the-host", *as_a_tree)
+
+
+_VARIANTS = {
+    "paged": Variant("standard", 10, page_size=4, host_size=24),
+    "window": Variant("standard", 10, page_size=4, size_swa=32, sliding_window_size=6, host_size_swa=16),
+    "token-long": Variant("deep", 150, page_size=1, eviction_policy="lfu"),
+    "speculative-long": Variant("deep", 150, page_size=4, speculative=True, is_eagle=True, need_sort=True),
+    "window-long": Variant("deep", 150, page_size=2, size_swa=32, sliding_window_size=5, host_size_swa=8),
+}
+FAMILY = Family([HOST_LIFECYCLE, SWA_HOST], [_examples], [Traffic(HOST_LIFECYCLE, _draw, _VARIANTS, kind="scheduler")])

@@ -1,15 +1,15 @@
-"""Whole-stack scenarios: seeded traffic through the scheduler, on pools that are too small for it."""
+"""The lifecycle. Its traffic goes through the scheduler and the whole stack, on pools that are too small for it."""
 
-from collections.abc import Iterator
-from functools import partial
 from random import Random
 from typing import Any
 
-from kvconform.conformance.lifecycle import moves
+from kvconform.conformance.kit import Family, Traffic, Variant
+from kvconform.conformance.lifecycle import defects, illegal, moves, stories
 from kvconform.conformance.lifecycle.components import LIFECYCLE
 from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.lifecycle import LifecycleConfig
-from kvconform.engine.scenario import Case, Level, Move, Scenario
+from kvconform.engine.component import Component
+from kvconform.engine.scenario import Level, Move, Scenario
 from kvconform.scheduling.scheduler import Policy
 
 _WINDOW = {"page_size": 4, "window": True}
@@ -45,10 +45,8 @@ def _config(random: Random, *, page_size: int, window: bool = False, **fields: A
     size = random.randint(6, 9) * span
     if window:
         fields |= {"size_swa": random.randint(5, 8) * span, "sliding_window_size": random.randint(1, 2 * span)}
-    policy = random.choice(EVICTION_POLICIES)
-    return LifecycleConfig(
-        size=size, page_size=page_size, eviction_policy=policy, max_requests=4, max_context_len=size, **fields
-    )
+    fields = {"size": size, "eviction_policy": random.choice(EVICTION_POLICIES)} | fields
+    return LifecycleConfig(page_size=page_size, max_requests=4, max_context_len=size, **fields)
 
 
 def _arrival(random: Random, span: int) -> Move:
@@ -65,7 +63,7 @@ def _arrival(random: Random, span: int) -> Move:
     )
 
 
-def _scenario(fields: dict[str, Any], num_ticks: int, random: Random) -> Scenario:
+def _draw(component: Component, random: Random, num_ticks: int, **fields: Any) -> Scenario:
     config = _config(random, **fields)
     span = max(config.page_size, 3)
     steps = [_arrival(random, span) for _ in range(3)]
@@ -79,10 +77,13 @@ def _scenario(fields: dict[str, Any], num_ticks: int, random: Random) -> Scenari
             0.1: moves.Inspect(),
         }
         steps += [move for chance, move in chances.items() if random.random() < chance]
-    return Scenario(LIFECYCLE, config, [*steps, moves.Drain()])
+    return Scenario(component, config, [*steps, moves.Drain()])
 
 
-def cases() -> Iterator[Case]:
-    for name, (level, fields) in STACKS.items():
-        yield Case(f"lifecycle/scheduler/{name}", level, partial(_scenario, fields, 8 if level == "smoke" else 20))
-        yield Case(f"lifecycle/scheduler/{name}-long", "deep", partial(_scenario, fields, 150))
+_VARIANTS = {name: Variant(level, 8 if level == "smoke" else 20, **fields) for name, (level, fields) in STACKS.items()}
+_VARIANTS |= {f"{name}-long": Variant("deep", 150, **fields) for name, (_, fields) in STACKS.items()}
+FAMILY = Family(
+    [LIFECYCLE],
+    [stories.cases, defects.cases, illegal.cases],
+    [Traffic(LIFECYCLE, _draw, _VARIANTS, kind="scheduler")],
+)

@@ -1,22 +1,20 @@
-"""This family's part of the catalog: stories with literal numbers, illegal calls, and traffic."""
+"""Short stories with literal numbers, which bind the reference too, and illegal calls."""
 
 from collections.abc import Iterator
 
 import msgspec
 
+from kvconform.conformance.kit import Examples
 from kvconform.conformance.pools import queries
 from kvconform.conformance.pools.mapping import Register, SetEntries
 from kvconform.conformance.pools.operations import Backup
 from kvconform.conformance.pools.stories import read, rows
 from kvconform.conformance.pools.swa import operations as op
-from kvconform.conformance.pools.swa import traffic
 from kvconform.conformance.pools.swa.components import SWA_POOL
 from kvconform.contract.pools.swa import SwaPoolConfig
 from kvconform.engine.component import Operation
-from kvconform.engine.scenario import Call, Case, Scenario
+from kvconform.engine.scenario import Call, Case
 from kvconform.engine.tensors import TensorRecord
-
-COMPONENTS = [SWA_POOL]
 
 _CONFIG = SwaPoolConfig(
     size=8,
@@ -86,7 +84,7 @@ def _stories() -> dict[str, list[Call]]:
     }
 
 
-def _illegal() -> Iterator[Case]:
+def illegal() -> Iterator[Case]:
     # Slots 3 and 6 share a window slot, and slot 8 has one that is past the window pool's end.
     start = [*_MAPPED, Call(SetEntries([(3, 2), (8, 6)])), Call(Backup([6, 7]), name="b")]
     wrong: dict[str, list[Operation]] = {
@@ -98,16 +96,10 @@ def _illegal() -> Iterator[Case]:
         "wrong-shape": [_write(0, [2, 3], 1), op.MoveSlots([6, 7], [9]), op.Restore("b", [6])],
         "unknown-layer": [_write(3, [2], 1), op.Read(-1, [2])],
     }
-    config = msgspec.structs.replace(_CONFIG, debug=True)
-    for name, operations in wrong.items():
-        steps = [*start, *(Call(each, illegal=True) for each in operations)]
-        yield Case.fixed(f"illegal/{name}", "standard", Scenario(SWA_POOL, config, steps, fill=0))
-    steps = [Call(op.Translate([2]), illegal=True), Call(op.MoveSlots([2], [3]), illegal=True)]
-    yield Case.fixed("illegal/no-mapping", "standard", Scenario(SWA_POOL, config, steps, fill=0))
+    examples = Examples(SWA_POOL, _CONFIG, fill=0)
+    yield from examples.but(opening=start).each_illegal(wrong)
+    yield examples.illegal("no-mapping", op.Translate([2]), op.MoveSlots([2], [3]))
 
 
 def cases() -> Iterator[Case]:
-    for name, steps in _stories().items():
-        yield Case.fixed(f"story/{name}", "smoke", Scenario(SWA_POOL, _CONFIG, steps))
-    yield from _illegal()
-    yield from traffic.cases()
+    return (Examples(SWA_POOL, _CONFIG).story(name, *steps) for name, steps in _stories().items())

@@ -3,11 +3,11 @@
 import hashlib
 import struct
 from collections.abc import Iterator
-from functools import partial
 from random import Random
 from typing import Any
 
 from kvconform.conformance.caches import rules
+from kvconform.conformance.kit import Examples, Family, Traffic, Variant
 from kvconform.contract import Backend
 from kvconform.contract.caches import PageHasher
 from kvconform.contract.caches.configs import PageHashConfig
@@ -72,10 +72,10 @@ def _link(call: Hash, prior: str | None, units: range) -> str:
 
 class PageHashComponent(Component):
     def check_size(self, config: Any) -> None:
-        """It holds nothing."""
+        """The page hash holds nothing, so no config is too large."""
 
     def fill(self, subject: Any, config: Any, seed: int) -> None:
-        """It has no buffer."""
+        """The page hash has no buffer to fill."""
 
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
         return {}
@@ -95,7 +95,7 @@ _THEN_3 = "3ac5d352be720e428633fe34fc74591b2b80060a7764e195d8f34068203ae98f"
 _OF_1_2_2_3 = "ede8ef26a097f0fd889f9f39f6f5af921370630b164c4a4fa28eb716b2df9269"
 
 
-def cases() -> Iterator[Case]:
+def _examples() -> Iterator[Case]:
     stories = {
         "pages-form-a-chain": [
             Call(Hash([]), _OF_NOTHING),
@@ -114,21 +114,16 @@ def cases() -> Iterator[Case]:
             Call(HashToInt64("f" * 16 + "0" * 48), "-1"),
         ],
     }
-    for name, calls in stories.items():
-        yield Case.fixed(f"story/{name}", "smoke", Scenario(PAGE_HASH, PageHashConfig(page_size=2), calls))
+    examples = Examples(PAGE_HASH, {"page_size": 2})
+    yield from (examples.story(name, *calls) for name, calls in stories.items())
     wrong: dict[str, list[Operation]] = {
         "token-out-of-range": [Hash([2**32]), HashPages([1, -1]), Hash([2**64], bigram=True)],
         "malformed-digest": [Hash([1], prior_hash="ab"), HashPages([], prior_hash="z" * 64), HashToInt64("")],
     }
-    for name, operations in wrong.items():
-        calls = [Call(operation, illegal=True) for operation in operations]
-        config = PageHashConfig(page_size=2, debug=True)
-        yield Case.fixed(f"illegal/{name}", "standard", Scenario(PAGE_HASH, config, calls))
-    for page_size in (1, 3, 16, 64):
-        yield Case(f"{PAGE_HASH.name}/random/page{page_size}", "standard", partial(_random, page_size))
+    yield from examples.each_illegal(wrong)
 
 
-def _random(page_size: int, random: Random) -> Scenario:
+def _draw(component: Component, random: Random, _: int, page_size: int) -> Scenario:
     operations: list[Operation] = []
     for length in sorted({0, 1, 2, page_size - 1, page_size, page_size + 1, 3 * page_size + 1, 5 * page_size - 1}):
         tokens = [random.choice([0, 2**31, 2**32 - 1, random.getrandbits(32)]) for _ in range(length)]
@@ -139,4 +134,8 @@ def _random(page_size: int, random: Random) -> Scenario:
             for bigram in (False, True)
         ]
         operations.append(HashToInt64(digest))
-    return Scenario(PAGE_HASH, PageHashConfig(page_size=page_size), [*map(Call, operations)])
+    return Scenario(component, PageHashConfig(page_size=page_size), [*map(Call, operations)])
+
+
+_VARIANTS = {f"page{page_size}": Variant("standard", 1, page_size=page_size) for page_size in (1, 3, 16, 64)}
+FAMILY = Family([PAGE_HASH], [_examples], [Traffic(PAGE_HASH, _draw, _VARIANTS, kind="random")])

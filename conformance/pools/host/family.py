@@ -1,18 +1,19 @@
-"""What a tiered cache does with a host pool: back up, store and fetch pages, load layer by layer, and free."""
+"""The host pools. As a tiered cache does, their traffic backs up, swaps pages, loads layer by layer, and frees."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 from typing import Any, get_args
 
-from kvconform.conformance.pools.host import layout
+from kvconform.conformance.kit import Examples, Family, Traffic, Variant
+from kvconform.conformance.pools.host import layout, stories
 from kvconform.conformance.pools.host import operations as op
 from kvconform.conformance.pools.host.components import HOST_MHA, HOST_MLA
-from kvconform.contract.configs import DTYPE_NAMES, DtypeName
-from kvconform.contract.pools.host import HostMhaConfig, HostMlaConfig, MhaLayout, MlaLayout
+from kvconform.contract.configs import DTYPE_NAMES
+from kvconform.contract.pools.host import MhaLayout, MlaLayout
 from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
-from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session
+from kvconform.engine.scenario import Call, Case, Move, Scenario, Session
 from kvconform.engine.tensors import TensorRecord, pattern
 
 
@@ -92,25 +93,23 @@ class Drain(Move, frozen=True):
         session.call(op.Alloc(session.config.page_size))
 
 
-def _config(component: Component, order: Any, dtype: DtypeName, page_size: int, random: Random) -> Any:
-    common: dict[str, Any] = {
+def _config(component: Component, random: Random, page_size: int, **fields: Any) -> Any:
+    drawn: dict[str, Any] = {
         "size": page_size * random.randint(4, 7),
         "page_size": page_size,
-        "dtype": dtype,
         "layer_num": random.randint(2, 3),
         "start_layer": random.choice([0, 5]),
-        "layout": order,
         "host_to_device_ratio": random.choice([1.0, 1.3, 2.0]),
     }
     first, second = random.choice([3, 8, 24, 80]), random.choice([1, 8, 20])
     if component is HOST_MLA:
-        return HostMlaConfig(**common, kv_lora_rank=first, qk_rope_head_dim=second)
-    return HostMhaConfig(**common, head_num=random.randint(2, 3), head_dim=first)
+        drawn |= {"kv_lora_rank": first, "qk_rope_head_dim": second}
+    else:
+        drawn |= {"head_num": random.randint(2, 3), "head_dim": first}
+    return component.config_type(**drawn | fields)
 
 
-def _traffic(
-    component: Component, order: str, dtype: DtypeName, page_size: int, rounds: int, form: IndexForm, random: Random
-) -> Scenario:
+def _draw(component: Component, random: Random, rounds: int, **fields: Any) -> Scenario:
     def number() -> int:
         return random.randrange(1000)
 
@@ -122,56 +121,53 @@ def _traffic(
         *(lambda: Reload(number(), number()), lambda: Release(number()), lambda: Swap(number(), number())),
     ]
     drawn = [make() for _ in range(rounds) for make in random.sample(kinds, len(kinds))]
-    config = _config(component, order, dtype, page_size, random)
-    return Scenario(component, config, [offload(), *drawn, Drain()], number(), form)
+    return Scenario(component, _config(component, random, **fields), [offload(), *drawn, Drain()], number())
 
 
-def _single_slots(component: Component, order: str, random: Random) -> Scenario:
-    pairs = [(-1, 0), (0, -1), *((random.randrange(99), random.randrange(99)) for _ in range(11))]
-    return Scenario(component, _config(component, order, "float16", 4, random), [Scatter(pairs, 1)], fill=0)
+def _single_slots(component: Component, random: Random, length: int, **fields: Any) -> Scenario:
+    pairs = [(-1, 0), (0, -1), *((random.randrange(99), random.randrange(99)) for _ in range(length))]
+    return Scenario(component, _config(component, random, **fields), [Scatter(pairs, 1)], fill=0)
 
 
 def _sweeps() -> Iterator[Case]:
     """Sizes around a kernel's tile edges, and K and V of different widths."""
-    common: dict[str, Any] = {"dtype": "bfloat16", "layer_num": 2, "layout": "page_first"}
-    config = HostMhaConfig(**common, size=272, page_size=1, head_num=2, head_dim=9, host_to_device_ratio=1)
+    common = {"dtype": "bfloat16", "layer_num": 2, "layout": "page_first"}
+    mha, mla = Examples(HOST_MHA, common, fill=0), Examples(HOST_MLA, common, fill=0)
     counts = (0, 1, 2, 127, 128, 129, 257)
-    steps = [step for count in counts for step in (Offload([*range(count)]), Reload(0, 7), Release(0))]
-    yield Case.fixed("sweep/batch-sizes", "standard", Scenario(HOST_MHA, config, steps, fill=0))
+    steps = [each for count in counts for each in (Offload([*range(count)]), Reload(0, 7), Release(0))]
+    yield mha.sweep("batch-sizes", *steps, size=272, page_size=1, head_num=2, head_dim=9, host_to_device_ratio=1)
     steps = [Offload([1, 0]), Reload(0, 0)]
-    config = HostMhaConfig(**common, size=4, page_size=2, head_num=5, head_dim=205, v_head_dim=128)
-    yield Case.fixed("sweep/narrower-v", "standard", Scenario(HOST_MHA, config, steps, fill=0))
+    yield mha.sweep("narrower-v", *steps, size=4, page_size=2, head_num=5, head_dim=205, v_head_dim=128)
+    yield mla.sweep("model-rows", *steps, level="deep", size=128, page_size=64, kv_lora_rank=512, qk_rope_head_dim=64)
+    split = mla.but(config=common | {"layout": "page_first_kv_split", "page_size": 4})
     for latent, rope in ((6, 2), (5, 3)):  # The whole row is a number of 8-byte words, and its parts are not.
-        split: dict[str, Any] = common | {"layout": "page_first_kv_split", "size": 12, "page_size": 4}
-        mla = HostMlaConfig(**split, kv_lora_rank=latent, qk_rope_head_dim=rope)
-        scenario = Scenario(HOST_MLA, mla, steps, fill=0)
-        yield Case.fixed(f"sweep/parts-of-{latent}-and-{rope}", "standard", scenario)
-    # Ascend's MLA layout with no flat page, which SGLang does not have for it.
+        yield split.sweep(f"parts-of-{latent}-and-{rope}", *steps, size=12, kv_lora_rank=latent, qk_rope_head_dim=rope)
+    # This case has Ascend's MLA layout and no flat page, which SGLang does not have for it.
     moves = [Offload([4, 0, 2]), Offload([1, 5]), Reload(0, 3), Release(0), Offload([3, 2]), Reload(0, 1), Reload(1, 5)]
-    split = common | {"layout": "page_first_kv_split", "size": 24, "page_size": 4, "layer_num": 3, "start_layer": 5}
-    mla = HostMlaConfig(**split, kv_lora_rank=8, qk_rope_head_dim=4, host_to_device_ratio=1)
     loads = [Call(op.Load([8, 9, 10, 11, 0, 1, 2, 3], [*range(4, 12)], layer)) for layer in (1, 0, 2)]
-    scenario = Scenario(HOST_MLA, mla, [*loads, *moves, Drain()], fill=0)
-    yield Case.fixed("sweep/page_first_kv_split-transfers", "smoke", scenario)
-    mla = HostMlaConfig(**common, size=128, page_size=64, kv_lora_rank=512, qk_rope_head_dim=64)
-    yield Case.fixed("sweep/model-rows", "deep", Scenario(HOST_MLA, mla, steps, fill=0))
+    shape: dict[str, Any] = {"size": 24, "layer_num": 3, "start_layer": 5, "kv_lora_rank": 8, "qk_rope_head_dim": 4}
+    name = "page_first_kv_split-transfers"
+    yield split.sweep(name, *loads, *moves, Drain(), level="smoke", host_to_device_ratio=1, **shape)
 
 
-def cases() -> Iterator[Case]:
-    yield from _sweeps()
-    plain = IndexForm()
-    variants: dict[str, tuple[Level, DtypeName, int, int, IndexForm]] = {
-        "bfloat16-page4": ("smoke", "bfloat16", 4, 1, plain),
-        "float8_e4m3fn-page1": ("standard", "float8_e4m3fn", 1, 3, plain),
-        "strided-int32-slots": ("standard", "float32", 16, 1, IndexForm("int32", stride=2)),
-    }
-    for dtype, page_size in zip(DTYPE_NAMES, (1, 2, 16, 64, 4), strict=True):
-        variants[f"{dtype}-page{page_size}-long"] = ("deep", dtype, page_size, 12, plain)
-    for component, layouts in ((HOST_MHA, MhaLayout), (HOST_MLA, MlaLayout)):
-        for order in get_args(layouts):
-            for name, variant in variants.items():
-                build = partial(_traffic, component, order, *variant[1:])
-                yield Case(f"{component.name}/traffic/{order}-{name}", variant[0], build)
-            if order in ("layer_first", "page_first", "page_head"):  # SGLang moves the others by whole pages only.
-                build = partial(_single_slots, component, order)
-                yield Case(f"{component.name}/sweep/{order}-single-slots", "standard", build)
+def _traffic(component: Component, layouts: tuple[str, ...]) -> Iterator[Traffic]:
+    variants, single = {}, {}
+    for order in layouts:
+        variant = partial(Variant, layout=order)
+        variants[f"{order}-bfloat16-page4"] = variant("smoke", 1, dtype="bfloat16", page_size=4)
+        variants[f"{order}-float8_e4m3fn-page1"] = variant("standard", 3, dtype="float8_e4m3fn", page_size=1)
+        strided = IndexForm("int32", stride=2)
+        variants[f"{order}-strided-int32-slots"] = variant("standard", 1, strided, dtype="float32", page_size=16)
+        for dtype, page_size in zip(DTYPE_NAMES, (1, 2, 16, 64, 4), strict=True):
+            variants[f"{order}-{dtype}-page{page_size}-long"] = variant("deep", 12, dtype=dtype, page_size=page_size)
+        if order in ("layer_first", "page_first", "page_head"):  # SGLang moves the others by whole pages only.
+            single[f"{order}-single-slots"] = variant("standard", 11, dtype="float16", page_size=4)
+    yield Traffic(component, _draw, variants, variants["page_first_direct-bfloat16-page4"])
+    yield Traffic(component, _single_slots, single, kind="sweep")
+
+
+FAMILY = Family(
+    [HOST_MHA, HOST_MLA],
+    [stories.cases, stories.illegal, _sweeps],
+    [*_traffic(HOST_MHA, get_args(MhaLayout)), *_traffic(HOST_MLA, get_args(MlaLayout))],
+)

@@ -1,20 +1,21 @@
-"""Seeded calls on pool.mla_indexed: those of any MLA pool, with index-K writes and reads among them."""
+"""The MLA pool with an index-K buffer. Its traffic is any MLA pool's, with index-K writes and reads among it."""
 
 from collections.abc import Iterator
-from functools import partial
 from random import Random
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
+from kvconform.conformance.kit import Family, Traffic, Variant
 from kvconform.conformance.pools import moves, queries
+from kvconform.conformance.pools.family import draw_moves
 from kvconform.conformance.pools.mla_indexed import operations as op
+from kvconform.conformance.pools.mla_indexed import stories
 from kvconform.conformance.pools.mla_indexed.components import INDEXED
-from kvconform.conformance.pools.traffic import draw_moves
 from kvconform.contract.configs import DTYPE_NAMES, DtypeName
 from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
-from kvconform.engine.context import IndexForm
-from kvconform.engine.scenario import Case, Level, Move, Scenario, Session
+from kvconform.engine.component import Component
+from kvconform.engine.scenario import Level, Move, Scenario, Session
 from kvconform.engine.tensors import TensorRecord
 
 
@@ -80,33 +81,29 @@ def _draw_own_moves(random: Random, num_slots: int) -> list[Move]:
     return [index_k, random.choice(other)]
 
 
-def _scenario(dtype: DtypeName, page_size: int, rounds: int, form: IndexForm, random: Random) -> Scenario:
-    config = MlaIndexedConfig(
-        size=page_size * -(-random.randint(20, 70) // page_size),
-        page_size=page_size,
-        dtype=dtype,
-        layer_num=random.randint(1, 3),
-        start_layer=random.choice([0, 5]),
-        kv_lora_rank=random.choice([3, 24, 64]),
-        qk_rope_head_dim=random.choice([1, 8, 24]),
-        index_head_dim=random.choice([1, 5, 24, 128]),
-    )
+def _draw(component: Component, random: Random, rounds: int, page_size: int, **fields: Any) -> Scenario:
+    drawn: dict[str, Any] = {
+        "size": page_size * -(-random.randint(20, 70) // page_size),
+        "layer_num": random.randint(1, 3),
+        "start_layer": random.choice([0, 5]),
+        "kv_lora_rank": random.choice([3, 24, 64]),
+        "qk_rope_head_dim": random.choice([1, 8, 24]),
+        "index_head_dim": random.choice([1, 5, 24, 128]),
+    }
+    config = MlaIndexedConfig(page_size=page_size, **drawn | fields)
     num_slots = config.size + page_size
     steps = [
         move for _ in range(rounds) for move in (*_draw_own_moves(random, num_slots), *draw_moves(random, num_slots, 3))
     ]
-    return Scenario(INDEXED, config, [*steps, Inspect(), ReadEndPages()], random.randrange(1000), form)
+    return Scenario(component, config, [*steps, Inspect(), ReadEndPages()], random.randrange(1000))
 
 
-def cases() -> Iterator[Case]:
-    plain = IndexForm()
-    variants: dict[str, tuple[Level, DtypeName, int, int, IndexForm]] = {
-        "int32-slots": ("standard", "bfloat16", 4, 4, IndexForm(slot_dtype="int32")),
-        "strided-indices": ("standard", "bfloat16", 4, 4, IndexForm(stride=3)),
-    }
+def _variants() -> Iterator[tuple[str, Variant]]:
     for dtype, page_size in zip(DTYPE_NAMES, (1, 128, 16, 64, 4), strict=True):
         level: Level = "smoke" if dtype == "float8_e4m3fn" else "standard"
-        variants[f"{dtype}-page{page_size}"] = (level, dtype, page_size, 4, plain)
-        variants[f"{dtype}-page{page_size}-long"] = ("deep", dtype, page_size, 40, plain)
-    for name, variant in variants.items():
-        yield Case(f"{INDEXED.name}/traffic/{name}", variant[0], partial(_scenario, *variant[1:]))
+        yield f"{dtype}-page{page_size}", Variant(level, 4, dtype=dtype, page_size=page_size)
+        yield f"{dtype}-page{page_size}-long", Variant("deep", 40, dtype=dtype, page_size=page_size)
+
+
+_USUAL = Variant("standard", 4, dtype="bfloat16", page_size=4)
+FAMILY = Family([INDEXED], [stories.cases, stories.illegal], [Traffic(INDEXED, _draw, dict(_variants()), _USUAL)])

@@ -1,19 +1,23 @@
-"""Seeded calls on pools that start out full of a pattern, and sweeps of the two quantizers."""
+"""The pools of DSA and DeepSeek-V4: traffic on pools that are full of a pattern, and sweeps of the two quantizers."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 from typing import Any
 
-from kvconform.conformance.pools.packed import layout, moves
+import msgspec
+
+from kvconform.conformance.kit import Examples, Family, Traffic, Variant
+from kvconform.conformance.pools.packed import illegal, layout, moves, stories
 from kvconform.conformance.pools.packed.components import BY_NAME, DSA, KEYS
+from kvconform.conformance.pools.packed.stories import PACKED
 from kvconform.contract.configs import DtypeName
 from kvconform.contract.pools.dsa import DsaConfig, HiSparseDsaConfig
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config
+from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Case, Level, Move, Scenario
 
-PACKED: dict[str, Any] = {"dtype": "float8_e4m3fn", "kv_lora_rank": 512, "qk_rope_head_dim": 64, "packed": True}
 _PLAIN: dict[str, Any] = {"dtype": "bfloat16", "kv_lora_rank": 32, "qk_rope_head_dim": 8}
 _LAYERS: dict[str, Any] = {"layer_num": 3, "start_layer": 2}
 _DSV4: dict[str, Any] = {"swa_size": 48, "c4_size": 64, "c4_state_pool_size": 17, "c128_state_pool_size": 256}
@@ -91,9 +95,9 @@ def draw_moves(random: Random, config: Any, rounds: int, strided: bool = False) 
     return [*opening, *drawn, *([moves.Inspect()] if "get_state_buf_infos" in operations else [])]
 
 
-def _scenario(config: Any, rounds: int, form: IndexForm, strided: bool, random: Random) -> Scenario:
-    steps = draw_moves(random, config, rounds, strided)
-    return Scenario(BY_NAME[config.component], config, steps, random.randrange(1000), form)
+def _draw(component: Component, random: Random, rounds: int, strided: bool = False, **fields: Any) -> Scenario:
+    config = component.config_type(**fields)
+    return Scenario(component, config, draw_moves(random, config, rounds, strided), random.randrange(1000))
 
 
 def _sweeps() -> Iterator[Case]:
@@ -102,24 +106,22 @@ def _sweeps() -> Iterator[Case]:
     every = list(range(255 << 7))
     sweeps: dict[str, tuple[Level, list[int]]] = {"scale-edges": ("standard", edges), "every-peak": ("deep", every)}
     for name, (level, peaks) in sweeps.items():
-        size, steps = 64 * (len(peaks) // 256 + 1), [moves.StorePeaks(peaks)]
-        yield Case.fixed(f"sweep/{name}", level, Scenario(DSA, DsaConfig(**PACKED, size=size, layer_num=1), steps, 0))
+        size, store = 64 * (len(peaks) // 256 + 1), moves.StorePeaks(peaks)
+        yield Examples(DSA, PACKED, fill=0).sweep(name, store, level=level, size=size, layer_num=1)
+        keys = Examples(KEYS, {"size": size, "page_size": 64, "layer_num": 1}, fill=0)
         for floor in (1e-4, 1e-8):
-            config = Dsv4KvConfig(size=size, page_size=64, layer_num=1, scale_floor=floor)
-            yield Case.fixed(f"sweep/{name}-floor{floor}", level, Scenario(KEYS, config, steps, 0))
+            yield keys.sweep(f"{name}-floor{floor}", store, level=level, scale_floor=floor)
 
 
-def cases() -> Iterator[Case]:
-    plain = IndexForm()
-    variants: list[tuple[str, str, Level, int, IndexForm, bool]] = [
-        ("usual", "usual", "standard", 1, IndexForm(slot_dtype="int32"), False),
-        ("other-rows", "other-rows", "standard", 1, plain, False),
-        ("small-pages", "small-pages", "standard", 1, plain, False),
-        ("strided", "usual", "standard", 1, IndexForm(stride=3), True),
-        *((f"{group}-long", group, "deep", 12, plain, False) for group in CONFIGS),
-    ]
-    for name, group, level, rounds, form, strided in variants:
-        for config in CONFIGS[group]:
-            build = partial(_scenario, config, rounds, form, strided)
-            yield Case(f"{config.component}/traffic/{name}", level, build)
-    yield from _sweeps()
+def _traffic(component: Component) -> Traffic:
+    variants = {}
+    for group, configs in CONFIGS.items():
+        for fields in (msgspec.structs.asdict(each) for each in configs if each.component == component.name):
+            variants[group] = Variant("standard", 1, IndexForm("int32" if group == "usual" else "int64"), **fields)
+            variants[f"{group}-long"] = Variant("deep", 12, **fields)
+    usual = variants["usual"]
+    variants["strided"] = Variant("standard", 1, IndexForm(stride=3), strided=True, **usual.fields)
+    return Traffic(component, _draw, variants, usual)
+
+
+FAMILY = Family([*BY_NAME.values()], [stories.cases, illegal.cases, _sweeps], [*map(_traffic, BY_NAME.values())])
