@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.configs import DTYPE_NAMES, Config
 from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
 
@@ -23,7 +24,14 @@ class Backend:
     page_sizes: Collection[int] | None = None
     """None stands for every power of two."""
     left_out: Collection[tuple[str, str]] = ()
-    """Each is a component and one of its trace operations. A case that makes such a call is unsupported."""
+    """Each is a component and one of its trace operations. Generated cases leave such calls out."""
+    namespaces: bool = True
+    """Its trees keep keys apart by `extra_key` and `cache_salt`."""
+    eagle_keys: bool = True
+    """Its trees take `is_eagle`, with which a key's units are pairs of tokens."""
+    need_sort: bool = True
+    """Its allocators take `need_sort`."""
+    eviction_policies: Collection[str] = EVICTION_POLICIES
     keeps_padding_slot: bool = False
     """Padding writes leave slot 0 unchanged. Only then is slot 0 compared."""
     strided_indices: bool = False
@@ -74,17 +82,25 @@ class Backend:
             raise ValueError(f"backend {self.name} has no {min(unknown)!r}; it has {', '.join(self.factories)}")
         return replace(self, factories={name: self.factories[name] for name in components})
 
+    def field_limits(self) -> dict[str, Collection[Any]]:
+        """The values that it takes, for each config field that its declaration can limit."""
+        limits: dict[str, Collection[Any]] = {"dtype": self.dtypes, "eviction_policy": self.eviction_policies}
+        if self.page_sizes is not None:
+            limits["page_size"] = self.page_sizes
+        flags = {"is_eagle": self.eagle_keys, "need_sort": self.need_sort, "separate_namespaces": self.namespaces}
+        return limits | {name: [False] for name, is_taken in flags.items() if not is_taken}
+
     def unsupported(self, config: Config) -> str | None:
         """Says why this backend does not take `config`, or gives None if it does."""
         if config.component not in self.factories:
             return f"backend {self.name} does not support {config.component}"
-        limits: dict[str, Collection[object] | None] = {"dtype": self.dtypes, "page_size": self.page_sizes}
+        limits = self.field_limits()
         if not self.checks_calls:
             limits["debug"] = [False]
         if not self.follows_options:
             limits |= {name: [PROFILES[self.profile][name]] for name in config.options()}
         for key, supported in limits.items():
             value = getattr(config, key, None)
-            if value is not None and supported is not None and value not in supported:
+            if value is not None and value not in supported:
                 return f"backend {self.name} does not support {key} {value}"
         return next(filter(None, map(self.unsupported, config.parts())), None)

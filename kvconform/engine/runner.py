@@ -154,9 +154,8 @@ class _Session:
         self._calls.append(replace(call.unchecked(), line=call.line))
         if self._witness is not None:
             self._witness(self._calls[-1], self._outcome.steps_played)
-        called = self._scenario.component.name, call.operation.op
-        if self._backend is not None and called in self._backend.left_out:
-            raise UnsupportedError(f"backend {self._backend.name} leaves out {called[1]} of {called[0]}")
+        if self._backend is not None and (reason := self._scenario.lacks(self._backend, call.operation)):
+            raise UnsupportedError(reason)
         if self._scenario.order == "any":
             return self._perform_alone(call)
         try:

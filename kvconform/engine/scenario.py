@@ -91,6 +91,25 @@ class Scenario:
             return f"backend {backend.name} does not support strided indices"
         return backend.unsupported(self.config)
 
+    def lacks(self, backend: Backend, operation: Operation) -> str | None:
+        """Says why the backend does not take this call, or gives None if it does."""
+        if (self.component.name, operation.op) in backend.left_out:
+            return f"backend {backend.name} leaves out {operation.op} of {self.component.name}"
+        if not backend.namespaces and any(getattr(operation, name, None) for name in ("extra_key", "cache_salt")):
+            return f"backend {backend.name} has no namespaces"
+        return None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The scenarios that one case runs on one backend. The case passes if all of them do."""
+
+    scenarios: Sequence[Scenario]
+    searched: Mapping[str, int] = field(default_factory=dict)
+    """What a search covers: its `states`, `pairs` of calls and `histories`, and the `depth` of those."""
+    fitted: Sequence[str] = ()
+    """How the case was changed to fit the backend's limits."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -99,6 +118,9 @@ class Case:
     id: str
     level: Level
     build: Callable[[Random], Scenario]
+    """Gives its scenario for a backend with no limits, or the first if it has several."""
+    fit: Callable[[Random, Backend], Plan] | None = None
+    """Gives its scenarios, from the reference with a backend's limits. Without it, every backend gets the same."""
 
     def scenario(self, seed: int) -> Scenario:
         return self.build(Random(f"{seed} {self.id}"))

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections import Counter
 from functools import cached_property
 
 import pytest
@@ -12,14 +13,17 @@ from kvconform.conformance.catalog import all_cases
 from kvconform.contract import BackendUnavailableError, rules
 from kvconform.devices.simulated import SIMULATED
 from kvconform.engine.errors import BadInputError, Cell, UnsupportedError
+from kvconform.engine.plan import plan
 from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
 from kvconform.engine.runner import Run
 from kvconform.engine.scenario import LEVELS, Case
 from kvconform.options import time_limit
-from kvconform.verdict.model import Outcome, Result
+from kvconform.verdict import model
+from kvconform.verdict.model import Result
 from kvconform.verdict.waivers import read_waivers
-from kvconform.worker.candidate import Facts
+from kvconform.worker.candidate import Outcome
 from kvconform.worker.choice import choices
+from kvconform.worker.facts import Facts
 from kvconform.worker.worker import Worker
 
 INTERPRETED_TIME_FACTOR = 10
@@ -28,11 +32,21 @@ FIRST_SHRINK_SECONDS = 30
 LATER_SHRINK_SECONDS = 1
 """One bug fails many cases. The first to break a rule gets the time to become minimal."""
 
-_OUTCOMES: dict[rules.Rule, Outcome] = {rules.NO_CRASH: "crashed", rules.IN_TIME: "timed out"}
+_OUTCOMES: dict[rules.Rule, model.Outcome] = {rules.NO_CRASH: "crashed", rules.IN_TIME: "timed out"}
 
 
 def _is_slowed(facts: Facts) -> bool:
     return facts.mode == "interpreted" or facts.device.startswith(tuple(SIMULATED))
+
+
+def _add(result: Result, outcome: Outcome) -> None:
+    result.steps += outcome.steps
+    result.inexact_steps += outcome.inexact_steps
+    result.rules = sorted({*result.rules, *outcome.rules})
+    result.launches = dict(Counter(result.launches) + Counter(outcome.launches))
+    counts = Counter(result.device_counts)
+    counts.update(outcome.device_counts)  # Unlike a sum, this keeps the zeros.
+    result.device_counts = dict(counts)
 
 
 class Suite:
@@ -82,17 +96,19 @@ class Suite:
         try:
             if (component := case.id.partition("/")[0]) not in worker.facts.components:
                 raise UnsupportedError(f"backend {worker.facts.name} does not support {component}")
-            scenario = case.scenario(self.options.seed)
-            outcome, made = worker.attempt(scenario.in_any_order() if self.options.order == "any" else scenario)
+            planned = plan(case, self.options.seed, worker.facts.target(), self.options.order)
+            result = Result(case.id, "passed", searched=dict(planned.searched), fitted=list(planned.fitted))
+            for scenario in planned.scenarios:
+                outcome, made = worker.attempt(scenario)
+                _add(result, outcome)
+                if outcome.failure is not None:
+                    break
         except UnsupportedError as error:
             return Result(case.id, "unsupported", message=str(error))
-        result = Result(case.id, "passed", steps=outcome.steps, inexact_steps=outcome.inexact_steps)
-        result.launches, result.rules = outcome.launches, sorted(outcome.rules)
-        result.device_counts = outcome.device_counts
         result.seconds = round(time.monotonic() - started, 3)
         if outcome.failure is not None:
             self._explain(worker, made, result)
-        elif not outcome.steps:
+        elif not result.steps:
             result.outcome, result.message = "failed", f"{case.id} compared nothing"
         return result
 

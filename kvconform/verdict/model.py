@@ -10,7 +10,7 @@ from kvconform.engine.errors import BadInputError, Cell
 from kvconform.engine.jsonl import parse, read_text
 from kvconform.engine.scenario import Level, Order
 from kvconform.verdict.waivers import Waiver
-from kvconform.worker.candidate import Facts
+from kvconform.worker.facts import Facts
 
 FORMAT = "kvconform-report/1"
 
@@ -33,6 +33,10 @@ class Result(msgspec.Struct, omit_defaults=True):
     broken_rule: str | None = None
     message: str = ""
     picture: list[Cell] = []
+    searched: dict[str, int] = {}
+    """What a search covered: its `states`, `pairs` of calls and `histories`, and the `depth` of those."""
+    fitted: list[str] = []
+    """How the case was changed to fit the backend's limits."""
 
 
 class BackendReport(msgspec.Struct):

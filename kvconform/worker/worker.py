@@ -16,9 +16,11 @@ from kvconform.engine.runner import Failure, Run, with_results
 from kvconform.engine.scenario import Scenario
 from kvconform.engine.shrink import shrink_by
 from kvconform.reference.backend import REFERENCE
-from kvconform.worker.candidate import Candidate, Facts, Outcome, read_journal, serve
+from kvconform.worker.candidate import Candidate, Outcome, read_journal
 from kvconform.worker.choice import Choice
+from kvconform.worker.facts import Facts
 from kvconform.worker.process import Process
+from kvconform.worker.serve import serve
 
 
 class DeadDeviceError(Exception):
