@@ -7,6 +7,7 @@ from pathlib import Path
 
 TIME_LIMITS = {"smoke": 120.0, "standard": 120.0, "deep": 1200.0}
 DEVICE_HELP = "a torch device, sim-cuda or sim-npu (default: torch's accelerator if there is one, else the CPU)"
+_REPORT_HELP = "a report's folder, or its report.json"
 
 
 def add_choice_options(add: Callable[..., object], default: str) -> None:
@@ -66,6 +67,16 @@ def add_compare_options(add: Callable[..., object]) -> None:
         metavar="DIR",
         help="for the tables and the plot (default: %(default)s)",
     )
+
+
+def add_merge_options(add: Callable[..., object]) -> None:
+    add("reports", nargs="+", type=Path, metavar="REPORT", help=_REPORT_HELP)
+    add("--report", type=Path, required=True, metavar="DIR", help="where the joined report goes")
+
+
+def add_diff_options(add: Callable[..., object]) -> None:
+    add("old", type=Path, metavar="OLD", help=_REPORT_HELP)
+    add("new", type=Path, metavar="NEW", help=_REPORT_HELP)
 
 
 def time_limit(options: argparse.Namespace, level: str) -> float | None:
