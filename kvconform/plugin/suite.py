@@ -98,11 +98,19 @@ class Suite:
                 raise UnsupportedError(f"backend {worker.facts.name} does not support {component}")
             planned = plan(case, self.options.seed, worker.facts.target(), self.options.order)
             result = Result(case.id, "passed", searched=dict(planned.searched), fitted=list(planned.fitted))
+            refused: Counter[str] = Counter()
             for scenario in planned.scenarios:
-                outcome, made = worker.attempt(scenario)
+                try:
+                    outcome, made = worker.attempt(scenario)
+                except UnsupportedError as error:  # Some limits show only when the backend builds a component.
+                    if planned.searched or refused.total() == len(planned.scenarios) - 1:
+                        raise
+                    refused[str(error)] += 1
+                    continue
                 _add(result, outcome)
                 if outcome.failure is not None:
                     break
+            result.fitted += [f"{count} scenarios are left out: {reason}" for reason, count in refused.items()]
         except UnsupportedError as error:
             return Result(case.id, "unsupported", message=str(error))
         result.seconds = round(time.monotonic() - started, 3)

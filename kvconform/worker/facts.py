@@ -27,6 +27,8 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     eagle_keys: bool = True
     need_sort: bool = True
     eviction_policies: tuple[str, ...] = EVICTION_POLICIES
+    checks_calls: bool = True
+    follows_options: bool = True
 
 
 class Facts(msgspec.Struct, frozen=True):
@@ -44,8 +46,9 @@ class Facts(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
 
     def target(self) -> Backend:
-        """The reference with this backend's name, profile and limits. Cases are planned on it."""
-        return replace(REFERENCE, name=self.name, profile=self.profile, **msgspec.structs.asdict(self.limits))
+        """The reference with this backend's name, mode, profile and limits. Cases are planned on it."""
+        fields = {"name": self.name, "mode": self.mode, "profile": self.profile}
+        return replace(REFERENCE, **fields | msgspec.structs.asdict(self.limits))
 
 
 def facts_of(backend: Backend) -> Facts:
@@ -59,6 +62,7 @@ def facts_of(backend: Backend) -> Facts:
         None if backend.page_sizes is None else tuple(sorted(backend.page_sizes)),
         tuple(sorted(backend.left_out)),
         *(backend.namespaces, backend.eagle_keys, backend.need_sort, tuple(backend.eviction_policies)),
+        *(backend.checks_calls, backend.follows_options),
     )
     return Facts(
         *(backend.name, backend.mode, device_label(backend.device), name_of(backend.device), backend.profile),
