@@ -47,8 +47,8 @@ class Facts(msgspec.Struct, frozen=True):
 
     def target(self) -> Backend:
         """The reference with this backend's name, mode, profile and limits. Cases are planned on it."""
-        fields = {"name": self.name, "mode": self.mode, "profile": self.profile}
-        return replace(REFERENCE, **fields | msgspec.structs.asdict(self.limits))
+        fields = msgspec.structs.asdict(self.limits) | {"mode": self.mode}
+        return replace(REFERENCE, name=self.name, profile=self.profile, **fields)
 
 
 def facts_of(backend: Backend) -> Facts:
