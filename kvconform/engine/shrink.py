@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kvconform.contract import Backend
+from kvconform.engine.cause import cause
 from kvconform.engine.context import IndexForm
 from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.runner import Run, run
@@ -25,13 +26,13 @@ def shrink(failed: Run, reference: Backend, candidate: Backend, seconds: float) 
 
 
 def shrink_by(attempt: Callable[[Scenario], Run], failed: Run, seconds: float) -> Run:
-    """Keeps a reduction only if it is legal, makes no more calls, and breaks the same rule."""
+    """Keeps a reduction only if it is legal, makes no more calls, and fails with the same cause."""
     assert failed.failure is not None
     if failed.failure.in_reference:
         return failed  # What a trace recorded holds for that exact trace only.
     if failed.scenario.order == "any" and isinstance(failed.scenario.steps[0], Call):
         return failed  # Without the reference, nothing would tell that fewer calls are still legal.
-    rule, best = failed.failure.rule, failed
+    due, best = cause(failed.failure.rule, failed.failure.difference), failed
     deadline = time.monotonic() + seconds
 
     def keeps_failing(scenario: Scenario) -> bool:
@@ -40,7 +41,8 @@ def shrink_by(attempt: Callable[[Scenario], Run], failed: Run, seconds: float) -
             raise TimeoutError
         with suppress(BadInputError, UnsupportedError):
             again = attempt(scenario)
-            if again.failure and again.failure.rule == rule and len(again.calls) <= len(best.calls):
+            seen = again.failure and cause(again.failure.rule, again.failure.difference)
+            if seen == due and len(again.calls) <= len(best.calls):
                 best = again
                 return True
         return False
