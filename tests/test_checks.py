@@ -65,7 +65,7 @@ def test_equal_nans_and_a_declared_index_width_match():
             "allocator.refusal",
         ),
         (PagedAllocator, "extend", lambda extend: lambda *call: extend(*call).flip(0), "paged", "allocator.contiguous"),
-        (SwaAllocator, "_unmap", lambda _: SwaAllocator._peers, "swa", "allocator.mapping"),
+        (SwaAllocator, "_unmap", lambda _: SwaAllocator.peers_of, "swa", "allocator.mapping"),
         (ReqToTokenPool, "free_rows", lambda free: lambda self, rows: free(self, rows[1:]), "table", "table.one-owner"),
         (
             ReqToTokenPool,

@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Iterable
 
-from kvconform.contract import IllegalCallError
-
 
 class FreeList:
-    """Pages are taken from the front of `ready`.
+    """The free pages of one pool, in the order in which they are handed out: from the front of `ready`.
 
     Without `need_sort`, freed pages rejoin `ready`. With it they wait in `released` until an allocation
     merges the two lists, so their order there never shows.
@@ -23,7 +21,13 @@ class FreeList:
         return len(self.ready) + len(self.released)
 
     def take(self, count: int, estimate: int) -> list[int] | None:
-        """The estimate alone decides on a merge, so a call may merge and still be refused."""
+        """Hands out the first `count` ready pages, or gives None if there are too few.
+
+        With `need_sort` it first merges if `estimate` exceeds the ready pages. So a call may merge and still be
+        refused.
+
+        Rules: allocator.one-owner, allocator.refusal.
+        """
         if self.need_sort and estimate > len(self.ready):
             self.merge()
         if count > len(self.ready):
@@ -33,26 +37,24 @@ class FreeList:
         return pages
 
     def merge(self) -> None:
+        """If any page is released, makes all free pages ready, in ascending order. Rules: allocator.merge."""
         if self.released:
             self.ready = deque(sorted([*self.ready, *self.released]))
             self.released = []
 
-    def require_in_use(self, slots: Iterable[int], page_size: int) -> None:
-        for slot in slots:
-            if slot // page_size not in self.in_use:
-                raise IllegalCallError(f"slot {slot} is not allocated: it is free, or outside the pool")
-
     def retire(self, pages: Iterable[int]) -> None:
-        """The caller has given these pages up. They are free once they are put back."""
+        """Notes that the caller has given these pages up. They become free with `put_front` or `put_back`."""
         self.in_use.difference_update(pages)
 
     def put_front(self, pages: list[int]) -> None:
+        """Frees the pages so that they are taken next, in the order given. Rules: allocator.free."""
         if self.need_sort:
             self.released += pages
         else:
             self.ready.extendleft(reversed(pages))
 
     def put_back(self, pages: list[int]) -> None:
+        """Frees the pages so that they are taken last, in the order given. Rules: allocator.free."""
         if self.need_sort:
             self.released += pages
         else:

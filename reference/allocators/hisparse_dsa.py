@@ -5,11 +5,13 @@ from torch import Tensor
 from kvconform.contract.allocators import MappedPool
 from kvconform.contract.allocators.hisparse import HiSparseConfig
 from kvconform.contract.pools import KvPool
+from kvconform.reference.allocators import preconditions
 from kvconform.reference.allocators.hisparse import TwoPoolAllocator, paged_pool
-from kvconform.reference.indices import require
 
 
 class HiSparseAllocator(TwoPoolAllocator):
+    """The HiSparse allocator of DSA models, where every logical slot is its own key."""
+
     compress_ratio = 1
 
     def __init__(self, config: HiSparseConfig, kvcache: KvPool | None = None) -> None:
@@ -19,17 +21,22 @@ class HiSparseAllocator(TwoPoolAllocator):
             kvcache.register_mapping(self.full_to_hisparse_device_index_mapping)
 
     def alloc(self, need_size: int) -> Tensor | None:
-        """It does not look for room first. So a refusal can merge both pools, and reorder the logical one."""
-        require(self.page_size == 1, "alloc needs page size 1; use alloc_extend")
-        slots = self._logical.alloc(need_size)
+        """Takes single slots from both sides, and maps them.
+
+        It does not look for room first. So a refusal can merge both pools, and reorder the logical one.
+
+        Rules: allocator.alloc, hisparse.mapping.
+        """
+        preconditions.alloc_in_two_pools(self.page_size)
+        slots = self.logical.alloc(need_size)
         if slots is None:
             return None
-        peers = self._device.alloc(need_size)
+        peers = self.device_side.alloc(need_size)
         if peers is None:
-            self._logical.free(slots)
+            self.logical.free(slots)
             return None
-        self._mapping[slots] = peers
+        self.mapping[slots] = peers
         return slots
 
     def free_group_begin(self) -> None:
-        """No group ever opens: a freed slot must lose its peer at once."""
+        """Does nothing, because a freed slot must lose its peer at once. Rules: allocator.group."""

@@ -5,26 +5,30 @@ from collections.abc import Iterable
 import msgspec
 from torch import Tensor
 
-from kvconform.contract import IllegalCallError
 from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.allocators.hisparse import HiSparseDsv4Config
 from kvconform.contract.pools import KvPool
+from kvconform.reference.allocators import preconditions
 from kvconform.reference.allocators.hisparse import TwoPoolAllocator
-from kvconform.reference.allocators.swa import SwaAllocator
+from kvconform.reference.allocators.swa_anywhere import AnywhereSwaAllocator
 from kvconform.reference.indices import as_list
 
 
-class _LogicalSide(SwaAllocator):
+class _LogicalSide(AnywhereSwaAllocator):
+    """The window allocator inside. It frees as in SGLang 0.5 in every release, and no group holds `free_swa`."""
+
     group_holds_peers = False
 
 
 class HiSparseDsv4Allocator(TwoPoolAllocator):
+    """The allocator of SGLang 0.5, where `free_rule` is "anywhere". `free_full` leaves device pages alone."""
+
     compress_ratio = 4
 
     def __init__(self, config: HiSparseDsv4Config, kvcache: KvPool | None = None) -> None:
         """`kvcache` is the device pool, or a composite that has it as `c4_kv_pool` and takes the window mapping."""
         device_pool = getattr(kvcache, "c4_kv_pool", kvcache)
-        logical_config = msgspec.structs.replace(config, free_rule="anywhere")  # It never sees a segment.
+        logical_config = msgspec.structs.replace(config, free_rule="anywhere")
         self._window_allocator = logical = _LogicalSide(logical_config, None if kvcache is device_pool else kvcache)
         super().__init__(config, logical, config.size_hisparse, kvcache)
         if isinstance(device_pool, MappedPool):
@@ -39,54 +43,84 @@ class HiSparseDsv4Allocator(TwoPoolAllocator):
         self.set_full_to_swa_mapping = logical.set_full_to_swa_mapping
         self.clear_full_to_swa_mapping = logical.clear_full_to_swa_mapping
 
-    def clear(self) -> None:
-        super().clear()
-        self._held_full: list[int] = []
-
     def full_available_size(self) -> int:
-        return min(self._window_allocator.full_available_size(), self._device.available_size() * self.compress_ratio)
+        """Counts the free full slots, up to what the device pool has room for. Rules: hisparse.capped."""
+        return min(
+            self._window_allocator.full_available_size(), self.device_side.available_size() * self.compress_ratio
+        )
 
     def alloc(self, need_size: int) -> Tensor | None:
-        raise IllegalCallError("this allocator has no alloc; use alloc_extend")
+        """Every call is illegal, as this allocator's pages are never single slots. Rules: call.illegal-refused."""
+        preconditions.dsv4_alloc()
 
     def _arrange_buffer(self, slots: list[int], num_mapped: int, need_size: int) -> None:
-        """The newest token opens the buffer's last page, if the row reaches that far."""
+        """The newest token opens the buffer's last page, if the row reaches that far. Rules: hisparse.newest."""
         newest, last_page = num_mapped - 1, need_size - self.hisparse_page_size
         if newest >= last_page >= 0:
             slots[newest], slots[last_page] = slots[last_page], slots[newest]
 
     def free_compressed(self, compressed_indices: Tensor) -> None:
+        """Frees the device pages of these keys, and unmaps the keys. Rules: hisparse.free-device, hisparse.mapping."""
         self._release_keys(as_list(compressed_indices))
 
     def free_full(self, free_index: Tensor) -> None:
-        if self._page_starts:
-            self.check_free(as_list(free_index))
+        """Frees full pages that have no window pages. Rules: allocator.free."""
         self._window_allocator.free_full(free_index)
-        self._free_device_pages_of([free_index])
 
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
-        pieces = self._cut(segments)
-        if self._page_starts:
-            self.check_free([slot for piece, _ in pieces for slot in as_list(piece)])
-        self._window_allocator.free_full_segments(pieces)
-        self._free_device_pages_of([piece for piece, _ in pieces])
+        """Frees pieces of one row that have no window pages. Rules: allocator.segments."""
+        self._window_allocator.free_full_segments(self._pieces(segments))
 
-    def _free_device_pages_of(self, pieces: list[Tensor]) -> None:
-        for piece in pieces if self._page_starts else ():
-            self._held_full += as_list(piece)
-            if not self._in_group:
-                self._apply_held_frees()
+    def free_group_begin(self) -> None:
+        """Opens a group, here and on the logical side. Rules: allocator.group."""
+        super().free_group_begin()
+        self.logical.free_group_begin()
+
+    def free_group_end(self) -> None:
+        """Frees the held logical pages, and then their device pages. Rules: allocator.group."""
+        preconditions.release_keys(self, self.keys_of_pages(self.held_slots()))
+        self.logical.free_group_end()
+        super().free_group_end()
+
+    def held_slots(self) -> list[int]:
+        """Gives the logical slots whose device pages are freed when the open group ends."""
+        return self._held
+
+
+class PageStartDsv4Allocator(HiSparseDsv4Allocator):
+    """The allocator of SGLang 1.0, where `free_rule` is "page_start". Here `free_full` frees device pages too."""
+
+    def clear(self) -> None:
+        """Frees every page of all three pools, and drops an open group. Rules: allocator.clear."""
+        super().clear()
+        self._held_full: list[int] = []
+
+    def free_full(self, free_index: Tensor) -> None:
+        """Frees full pages that have no window pages, and their device pages.
+
+        Rules: allocator.free, hisparse.mapping.
+        """
+        preconditions.hisparse_free(self, as_list(free_index))
+        super().free_full(free_index)
+        self._free_device_pages_of(free_index)
+
+    def free_full_segments(self, segments: Iterable[Segment]) -> None:
+        """Does as `free_full` for each piece of one row. Rules: allocator.segments."""
+        pieces = self._pieces(segments)
+        preconditions.free_segments(self, pieces)
+        self._window_allocator.free_full_segments(pieces)
+        for piece, _ in pieces:
+            self._free_device_pages_of(piece)
+
+    def _free_device_pages_of(self, indices: Tensor) -> None:
+        self._held_full += as_list(indices)
+        if not self.in_group:
+            self._apply_held_frees()
 
     def _apply_held_frees(self) -> None:
         super()._apply_held_frees()
-        self._release_keys(self._keys_of_pages(self._held_full))
+        self._release_keys(self.keys_of_pages(self._held_full))
         self._held_full = []
 
-    def free_group_begin(self) -> None:
-        super().free_group_begin()
-        self._logical.free_group_begin()
-
-    def free_group_end(self) -> None:
-        self._check_keys(self._keys_of_pages(self._held + self._held_full))
-        self._logical.free_group_end()
-        super().free_group_end()
+    def held_slots(self) -> list[int]:
+        return self._held + self._held_full

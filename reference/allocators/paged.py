@@ -4,17 +4,24 @@ from torch import Tensor
 
 from kvconform.contract import PagedConfig
 from kvconform.contract.pools import KvPool
+from kvconform.reference.allocators import preconditions
 from kvconform.reference.allocators.base import ExtendingAllocator, PlainAllocator
-from kvconform.reference.allocators.rows import Growth, pages_for, read_extend
-from kvconform.reference.indices import as_list, as_tensor, require, require_distinct, require_within
+from kvconform.reference.allocators.merge_rules import MERGE_RULES
+from kvconform.reference.allocators.rows import Growth, read_extend
+from kvconform.reference.indices import as_list, as_tensor
 
 
 class PagedAllocator(PlainAllocator, ExtendingAllocator):
+    """An allocator of whole pages, which reuses the most recently freed pages first."""
+
+    check_rows = preconditions.paged_rows
+
     def __init__(self, config: PagedConfig, kvcache: KvPool | None = None) -> None:
         super().__init__(config, kvcache)
-        self.merge_rule = config.merge_rule
+        self._estimate = MERGE_RULES[config.merge_rule or "tokens"]
 
     def clear(self) -> None:
+        """Frees every page, in ascending order, and drops an open group. Rules: allocator.clear."""
         super().clear()
         self._held_segments: list[int] = []
 
@@ -28,27 +35,29 @@ class PagedAllocator(PlainAllocator, ExtendingAllocator):
         extend_num_tokens: int,
         num_new_pages: int | None = None,
     ) -> Tensor | None:
+        """Grows each row to its sequence length. `num_new_pages` changes nothing. Rules: allocator.extend."""
         batch = read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
-        needed = self.pages_needed(batch)
-        require(num_new_pages in (None, needed), f"num_new_pages is {num_new_pages}, not {needed}")
+        preconditions.page_count(num_new_pages, self.pages_needed(batch))
         return self.extend(batch)
 
     def extend(self, batch: list[Growth]) -> Tensor | None:
-        new_tokens = sum(request.seq_len - request.prefix_len for request in batch)
-        if self.merge_rule == "exact":
-            return self._grow(batch, estimate=self.pages_needed(batch))
-        if self.merge_rule == "tokens_per_request":
-            return self._grow(batch, estimate=len(batch) * pages_for(new_tokens, self.page_size))
-        return self._grow(batch, estimate=new_tokens // self.page_size + len(batch) + 1)
+        """Grows each row of a batch, or none. Rules: allocator.extend."""
+        return self._grow(batch, self._estimate.extend(batch, self.page_size))
 
     def decode(self, batch: list[Growth]) -> Tensor | None:
-        return self._grow(batch, estimate=self.pages_needed(batch) if self.merge_rule == "exact" else len(batch))
+        """Does as `extend`, except that `merge_rule` has another estimate for a decode. Rules: allocator.decode."""
+        return self._grow(batch, self._estimate.decode(batch, self.page_size))
 
     def pages_needed(self, batch: list[Growth]) -> int:
+        """Counts the new pages that the batch would take."""
         return sum(request.num_new_pages(self.page_size) for request in batch)
 
     def _grow(self, batch: list[Growth], estimate: int) -> Tensor | None:
-        self.check_rows(batch)
+        """Gives each new position the slot after the one before it, or a new page at a page edge.
+
+        Rules: allocator.contiguous.
+        """
+        preconditions.paged_rows(self, batch)
         pages = self.pages.take(self.pages_needed(batch), estimate)
         if pages is None:
             return None
@@ -61,33 +70,16 @@ class PagedAllocator(PlainAllocator, ExtendingAllocator):
                 slots.append(slot)
         return as_tensor(slots)
 
-    def check_rows(self, batch: list[Growth]) -> None:
-        """Raises unless each `last_loc` can end a row of its length."""
-        page_size = self.page_size
-        last_slot = (self.size // page_size + 1) * page_size - 1
-        continued = []
-        for prefix_len, seq_len, last_loc in batch:
-            require_within([last_loc], -1, last_slot, "last_loc")
-            require(
-                (last_loc + 1) % page_size == prefix_len % page_size,
-                f"last_loc {last_loc} cannot end a row of {prefix_len} tokens at page size {page_size}",
-            )
-            if prefix_len % page_size:
-                self.pages.require_in_use([last_loc], page_size)
-                if seq_len > prefix_len:
-                    continued.append(last_loc // page_size)
-        require_distinct(continued, "partly filled page")
-
     def free(self, free_index: Tensor) -> None:
-        """The pages go to the front, in ascending order."""
+        """Puts the pages of these slots at the front of the free list, in ascending order. Rules: allocator.free."""
         self._held += self._retire(free_index)
-        if not self._in_group:
+        if not self.in_group:
             self._apply_held_frees()
 
     def _free_piece(self, piece: Tensor) -> None:
-        """A segment's pages go to the front, in row order."""
+        """Puts the pages of a segment at the front of the free list, in row order. Rules: allocator.segments."""
         self._held_segments += self._retire(piece)
-        if not self._in_group:
+        if not self.in_group:
             self._apply_held_frees()
 
     def _apply_held_frees(self) -> None:
@@ -96,8 +88,9 @@ class PagedAllocator(PlainAllocator, ExtendingAllocator):
         self._held, self._held_segments = [], []
 
     def _retire(self, indices: Tensor) -> list[int]:
+        """Takes the pages of these slots from the caller, and lists them in the order in which they first appear."""
         slots = as_list(indices)
-        self.check_free(slots)
+        preconditions.plain_free(self, slots)
         pages = list(dict.fromkeys(slot // self.page_size for slot in slots))
         self.pages.retire(pages)
         return pages

@@ -1,29 +1,35 @@
-"""allocator.swa: a full pool, a sliding-window pool, and the mapping from one to the other."""
+"""allocator.swa: a full pool, a sliding-window pool, and the mapping from one to the other.
 
+This file has what all releases share. Their frees are in swa_anywhere.py and swa_page_start.py.
+"""
+
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from kvconform.contract import IllegalCallError, PagedConfig, SwaConfig, TokenConfig
+from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
 from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.pools import KvPool
+from kvconform.reference.allocators import preconditions
 from kvconform.reference.allocators.base import ExtendingAllocator, PlainAllocator
 from kvconform.reference.allocators.paged import PagedAllocator
 from kvconform.reference.allocators.rows import Growth, pages_for, read_extend
 from kvconform.reference.allocators.token import TokenAllocator
-from kvconform.reference.indices import (
-    as_list,
-    as_tensor,
-    require,
-    require_distinct,
-    require_same_length,
-    require_within,
-)
+from kvconform.reference.indices import as_list, as_tensor
 
 
 class SwaAllocator(ExtendingAllocator):
+    """An allocator of two pools. Callers see full slots, and a full slot's window slot is its *peer*.
+
+    Rules: allocator.sizes.
+    """
+
     group_holds_peers = True
+    """If this is false, `free_swa` frees its window pages at once even in a group."""
+    check_free = preconditions.swa_free
+    check_rows = preconditions.swa_rows
 
     def __init__(self, config: SwaConfig, kvcache: KvPool | None = None) -> None:
         super().__init__(config, kvcache)
@@ -32,7 +38,6 @@ class SwaAllocator(ExtendingAllocator):
         self.merge_rule = config.merge_rule
         self.full = self._new_pool(self.size_full)
         self.window = self._new_pool(self.size_swa)
-        self._last_slot = (self.size_full // self.page_size + 1) * self.page_size - 1
         self.full_to_swa_index_mapping = torch.empty(self.size_full + self.page_size + 1, dtype=torch.int64)
         self.clear()
         if isinstance(kvcache, MappedPool):
@@ -46,27 +51,29 @@ class SwaAllocator(ExtendingAllocator):
         )
 
     def clear(self) -> None:
+        """Frees every page of both pools, unmaps all slots, and drops an open group. Rules: allocator.clear."""
         self.full.clear()
         self.window.clear()
         self.full_to_swa_index_mapping[:-1] = 0
         self.full_to_swa_index_mapping[-1] = -1
-        self._in_group = False
-        self._held_free: list[int] = []
-        self._held_peers: list[int] = []
-        self._held_full: list[int] = []
-        self._held_segments: list[int] = []
-        self._held_segment_peers: list[int] = []
+        self.in_group = False
+        self._held_full: list[int] = []  # From `free_full`.
+        self._held_peers: list[int] = []  # From `free_swa`.
 
     def full_available_size(self) -> int:
+        """Counts the free slots of the full pool. Rules: allocator.conserved."""
         return self.full.available_size()
 
     def swa_available_size(self) -> int:
+        """Counts the free slots of the window pool. Rules: allocator.conserved."""
         return self.window.available_size()
 
     def available_size(self) -> int:
+        """Counts the slots that could be taken from both pools. Rules: allocator.conserved."""
         return min(self.full_available_size(), self.swa_available_size())
 
     def free_lists(self) -> list[tuple[list[int], list[int]]]:
+        """Gives copies of the ready and the released pages of the full pool, then of the window pool."""
         return self.full.free_lists() + self.window.free_lists()
 
     def debug_print(self) -> str:
@@ -75,40 +82,35 @@ class SwaAllocator(ExtendingAllocator):
     # Allocation. Both pools are checked for room before either is called, so a refusal never merges.
 
     def alloc(self, need_size: int) -> Tensor | None:
-        require(self.page_size == 1, "alloc needs page size 1; use alloc_extend")
+        """Takes single slots from both pools, and maps them. Rules: allocator.alloc, allocator.mapping."""
+        preconditions.alloc_in_two_pools(self.page_size)
         if need_size > self.available_size():
             return None
         return self._pair(self.full.alloc(need_size), self.window.alloc(need_size))
 
     def extend(self, batch: list[Growth]) -> Tensor | None:
+        """Grows each row in both pools, and maps the new slots. Rules: allocator.extend, allocator.mapping."""
         return self._grow_both(batch, PagedAllocator.extend)
 
     def decode(self, batch: list[Growth]) -> Tensor | None:
+        """Grows each row by one slot in both pools, and maps it. Rules: allocator.decode, allocator.mapping."""
         return self._grow_both(batch, PagedAllocator.decode)
 
     def _grow_both(
         self, batch: list[Growth], grow: Callable[[PagedAllocator, list[Growth]], Tensor | None]
     ) -> Tensor | None:
-        self.check_rows(batch)
-        full, window = self._paged_pools()
+        preconditions.swa_rows(self, batch)
+        full, window = self.paged_pools()
         if full.pages_needed(batch) * self.page_size > self.available_size():
             return None
-        window_batch = [self._in_window(request) for request in batch]
+        window_batch = [self.in_window(request) for request in batch]
         return self._pair(grow(full, batch), grow(window, window_batch))
 
-    def check_rows(self, batch: list[Growth]) -> None:
-        """Raises unless each row can grow in both pools."""
-        self._check_full_rows(batch)
-        _, window = self._paged_pools()
-        window.check_rows([self._in_window(request) for request in batch])
-
-    def _in_window(self, request: Growth) -> Growth:
-        """The same growth, as the window pool sees it. A row that ends with a whole page needs no peer."""
+    def in_window(self, request: Growth) -> Growth:
+        """Gives a request's growth as the window pool sees it. A row that ends with a whole page needs no peer."""
         if request.prefix_len % self.page_size == 0:
             return request._replace(last_loc=-1)
-        peer = int(self.full_to_swa_index_mapping[request.last_loc])
-        require(peer > 0, f"last_loc {request.last_loc} is in a partly filled page that has no window page")
-        return request._replace(last_loc=peer)
+        return request._replace(last_loc=int(self.full_to_swa_index_mapping[request.last_loc]))
 
     def alloc_extend_swa_tail(
         self,
@@ -120,16 +122,10 @@ class SwaAllocator(ExtendingAllocator):
         extend_num_tokens: int,
         swa_tail_len: int,
     ) -> Tensor | None:
+        """Grows one row, and gives peers to its last `swa_tail_len` slots only. Rules: allocator.tail."""
         batch = read_extend(prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens)
-        self._check_full_rows(batch)
-        full, window = self._paged_pools()
-        require(len(batch) == 1, f"a tail allocation takes one request, not {len(batch)}")
-        require_within([swa_tail_len], 0, extend_num_tokens, "swa_tail_len")
-        tail_start = batch[0].seq_len - swa_tail_len
-        require(
-            swa_tail_len == 0 or tail_start % self.page_size == 0,
-            f"the tail starts at position {tail_start}, inside a page",
-        )
+        preconditions.swa_tail(self, batch, swa_tail_len)
+        full, window = self.paged_pools()
         if full.pages_needed(batch) > len(full.pages):
             return None
         if pages_for(swa_tail_len, self.page_size) > len(window.pages):
@@ -142,17 +138,14 @@ class SwaAllocator(ExtendingAllocator):
         no_peers = as_tensor([0] * (extend_num_tokens - swa_tail_len))
         return self._pair(slots, torch.cat([no_peers, tail_peers]))
 
-    def _paged_pools(self) -> tuple[PagedAllocator, PagedAllocator]:
-        if not isinstance(self.full, PagedAllocator) or not isinstance(self.window, PagedAllocator):
-            raise IllegalCallError("extend and decode need a page size above 1; use alloc")
+    def paged_pools(self) -> tuple[PagedAllocator, PagedAllocator]:
+        """Gives the full pool and the window pool, which are paged at every page size above 1."""
+        assert isinstance(self.full, PagedAllocator)
+        assert isinstance(self.window, PagedAllocator)
         return self.full, self.window
 
-    def _check_full_rows(self, batch: list[Growth]) -> None:
-        full, _ = self._paged_pools()
-        full.check_rows(batch)
-        self._require_owned([request.last_loc for request in batch if request.prefix_len % self.page_size])
-
     def _pair(self, slots: Tensor | None, peers: Tensor | None) -> Tensor | None:
+        """Maps new slots to new peers, and gives the slots. The caller has made sure that both pools had room."""
         assert slots is not None
         assert peers is not None
         self.full_to_swa_index_mapping[slots] = peers
@@ -160,137 +153,77 @@ class SwaAllocator(ExtendingAllocator):
 
     # Release
 
-    def free(self, free_index: Tensor) -> None:
-        """Unless the rule is `page_start`, a group holds the call whole, so the mapping stays until it ends."""
-        slots = as_list(free_index)
-        self.check_free(slots)
-        if self._page_starts:
-            self.free_swa(free_index)
-            self.free_full(free_index)
-        elif self._in_group:
-            self._held_free += slots
-        else:
-            self.full.free(free_index)
-            self.window.free(as_tensor(self._unmap(slots)))
-
     def free_swa(self, free_index: Tensor) -> None:
-        """Even in a group it unmaps at once, so a later remap cannot change which peers are freed."""
+        """Frees the window pages of these slots.
+
+        It unmaps at once even in a group, so a later change of the mapping cannot change which peers are freed.
+
+        Rules: allocator.free, allocator.mapping.
+        """
         slots = as_list(free_index)
-        require_within(slots, 0, self._last_slot, "slot")
-        require_distinct([slot for slot in slots if slot > 0], "slot")
-        self._check_peers(slots)
-        if self._page_starts and self.page_size == 1:
-            self._require_peers(slots)
+        preconditions.free_swa(self, slots)
         peers = self._unmap(slots)
-        if self._in_group and self.group_holds_peers:
+        if self.in_group and self.group_holds_peers:
             self._held_peers += peers
         else:
             self.window.free(as_tensor(peers))
 
     def free_full(self, free_index: Tensor) -> None:
+        """Frees full pages that have no window pages. Rules: allocator.free."""
         slots = as_list(free_index)
-        self._check_free_full(slots)
-        if self._in_group:
+        preconditions.free_full(self, slots)
+        if self.in_group:
             self._held_full += slots
         else:
             self.full.free(free_index)
 
-    def free_segments(self, segments: Iterable[Segment]) -> None:
-        segments = list(segments)
-        if self._page_starts:
-            first_slots = [slot for piece, _ in self._cut(segments) for slot in as_list(piece)[:: self.page_size]]
-            self._require_owned(first_slots)
-            self._require_peers(first_slots)
-        super().free_segments(segments)
-
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
-        pieces = [indices for indices, _ in self._cut(segments)]
-        self._check_free_full([slot for piece in pieces for slot in as_list(piece)])
-        for piece in pieces:
-            self._free_piece(piece, self.free_full)
+        """Frees pieces of one row that have no window pages. Rules: allocator.segments."""
+        pieces = self._pieces(segments)
+        preconditions.free_full_segments(self, pieces)
+        for piece, _ in pieces:
+            self._free_full_piece(piece)
 
-    def _free_piece(self, piece: Tensor, plain_free: Callable[[Tensor], None] | None = None) -> None:
-        """By the rule `page_start`, a paged pool gets a piece as a segment, and so keeps its row order."""
-        if not self._page_starts or self.page_size == 1:
-            (plain_free or self.free)(piece)
-            return
-        self._held_segments += as_list(piece)
-        self._held_segment_peers += self._unmap(as_list(piece))
-        if not self._in_group:
-            self._apply_held_frees()
+    def _free_full_piece(self, piece: Tensor) -> None:
+        self.free_full(piece)
 
-    def _apply_held_frees(self) -> None:
-        self._check_peers(self._held_free)
-        self.full.free(as_tensor(self._held_free))
-        self.window.free(as_tensor(self._unmap(self._held_free)))
-        self.window.free_segment(self._whole_pages(self._held_segment_peers), start_pos=0)
-        self.window.free(as_tensor(self._held_peers))
-        self.full.free(as_tensor(self._held_full))
-        self.full.free_segment(self._whole_pages(self._held_segments), start_pos=0)
-        self._held_segments, self._held_segment_peers = [], []
-        self._held_free, self._held_peers, self._held_full = [], [], []
+    @abstractmethod
+    def held_slots(self) -> list[int]:
+        """Gives the full slots that the open group holds. The full pool still counts their pages as in use."""
+
+    @abstractmethod
+    def held_window_slots(self) -> list[int]:
+        """Gives the unmapped window slots that the open group holds."""
 
     def _whole_pages(self, slots: list[int]) -> Tensor:
+        """Gives every slot of the pages that these slots lie in, with the pages in order of first appearance."""
         pages = dict.fromkeys(slot // self.page_size for slot in slots)
         return as_tensor(page * self.page_size + offset for page in pages for offset in range(self.page_size))
 
-    def _peers(self, slots: list[int]) -> list[int]:
+    def peers_of(self, slots: list[int]) -> list[int]:
+        """Gives the peers of all mapped slots in the pages that these slots lie in."""
         return [peer for peer in as_list(self.full_to_swa_index_mapping[self._whole_pages(slots)]) if peer > 0]
 
     def _unmap(self, slots: list[int]) -> list[int]:
-        peers = self._peers(slots)
+        """Unmaps the whole pages that these slots lie in, and gives the peers that they had."""
+        peers = self.peers_of(slots)
         self.full_to_swa_index_mapping[self._whole_pages(slots)] = 0
         return peers
 
     # The mapping
 
     def translate_loc_from_full_to_swa(self, kv_indices: Tensor) -> Tensor:
-        require_within(as_list(kv_indices), -1, self._last_slot, "slot")
+        """Gives each slot's peer, 0 if it has none, and -1 for -1. Rules: allocator.mapping."""
+        preconditions.slots_in_pool(self, as_list(kv_indices), first=-1)
         return self.full_to_swa_index_mapping[kv_indices]
 
     def set_full_to_swa_mapping(self, full_indices: Tensor, swa_indices: Tensor) -> None:
+        """Maps each full slot to its window slot, and changes neither pool. Rules: allocator.mapping."""
         slots, peers = as_list(full_indices), as_list(swa_indices)
-        require_same_length(full_indices=slots, swa_indices=peers)
-        require_distinct(slots, "slot")
-        self._require_owned(slots)
-        self._require_owned_peers([peer for peer in peers if peer != 0])
+        preconditions.set_mapping(self, slots, peers)
         self.full_to_swa_index_mapping[full_indices] = as_tensor(peers)
 
     def clear_full_to_swa_mapping(self, full_indices: Tensor) -> None:
-        require_within(as_list(full_indices), 0, self._last_slot, "slot")
+        """Unmaps exactly these slots, and changes neither pool. Rules: allocator.mapping."""
+        preconditions.slots_in_pool(self, as_list(full_indices))
         self.full_to_swa_index_mapping[full_indices] = 0
-
-    # Legality
-
-    def check_free(self, slots: list[int]) -> None:
-        require_distinct(slots, "slot")
-        self._require_owned(slots)
-        self._check_peers(slots)
-
-    def _check_free_full(self, slots: list[int]) -> None:
-        require_distinct(slots, "slot")
-        self._require_owned(slots)
-        if peers := self._peers(slots):
-            raise IllegalCallError(f"free_full of a page that still maps to window slot {peers[0]}")
-
-    def _check_peers(self, slots: list[int]) -> None:
-        peers = self._peers(slots)
-        require_distinct(peers, "window slot")
-        self._require_owned_peers(peers)
-
-    def _require_peers(self, slots: list[int]) -> None:
-        for slot in slots:
-            require(int(self.full_to_swa_index_mapping[slot]) > 0, f"slot {slot} has no window slot")
-
-    def _require_owned(self, slots: list[int]) -> None:
-        self._require_callers(self.full, slots, self._held_free + self._held_full + self._held_segments, "slot")
-
-    def _require_owned_peers(self, peers: list[int]) -> None:
-        self._require_callers(self.window, peers, self._held_peers + self._held_segment_peers, "window slot")
-
-    def _require_callers(self, pool: PlainAllocator, slots: list[int], held: list[int], noun: str) -> None:
-        held_pages = {slot // self.page_size for slot in held}
-        for slot in slots:
-            page = slot // self.page_size
-            if page not in pool.pages.in_use or page in held_pages:
-                raise IllegalCallError(f"{noun} {slot} is not allocated: it is free, or outside the pool")

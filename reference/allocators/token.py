@@ -2,18 +2,21 @@
 
 from torch import Tensor
 
+from kvconform.reference.allocators import preconditions
 from kvconform.reference.allocators.base import PlainAllocator
 from kvconform.reference.indices import as_list
 
 
 class TokenAllocator(PlainAllocator):
+    """An allocator of single slots, which reuses them in the order in which they were freed."""
+
     def free(self, free_index: Tensor) -> None:
-        """The slots go to the back, in the order given."""
+        """Puts the slots at the back of the free list, in the order given. Rules: allocator.free."""
         slots = as_list(free_index)
-        self.check_free(slots)
+        preconditions.plain_free(self, slots)
         self.pages.retire(slots)
         self._held += slots
-        if not self._in_group:
+        if not self.in_group:
             self._apply_held_frees()
 
     def _apply_held_frees(self) -> None:

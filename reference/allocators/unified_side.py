@@ -8,9 +8,10 @@ UNBOUND = -1
 
 
 class Side:
-    """The *span* is the first `span` pages of `usable`, which runs from this side's end of the buffer to the gap.
+    """The page table of one side, with the part of the buffer that the side occupies.
 
-    Each page of the span is bound or is a hole. Only a lazy side has holes between calls.
+    Its *span* is the first `span` pages of `usable`, which runs from this side's end of the buffer to the gap. Each
+    page of the span is bound or is a hole. Only a lazy side has holes between calls.
     """
 
     def __init__(self, buffer: Tensor, page_bytes: int, usable: range, num_virtual_pages: int, lazy: bool) -> None:
@@ -22,6 +23,7 @@ class Side:
         self.clear()
 
     def clear(self) -> None:
+        """Unbinds every page. Rules: allocator.clear."""
         self.span = 0
         self.holes: list[int] = []
         self.owner: dict[int, int] = {}  # From physical page to virtual page.
@@ -32,15 +34,20 @@ class Side:
         return int(self.table[virtual_page]) > 0
 
     def growth(self, num_pages: int) -> int:
-        """How far the span must grow to bind that many more pages."""
+        """Says how far the span must grow to bind so many more pages."""
         return max(0, num_pages - len(self.holes))
 
     def room(self) -> int:
-        """How far the span could grow if the other side were not there."""
+        """Says how far the span could grow if the other side were not there."""
         return len(self.usable) - self.span
 
     def bind(self, virtual_pages: list[int]) -> None:
-        """Holes go first. After holes, grown pages are bound toward the gap; without any, in ascending order."""
+        """Binds the pages to holes first, and then to pages by which the span grows.
+
+        If a hole was used, the grown pages are taken toward the gap. If not, they are taken in ascending order.
+
+        Rules: unified.placement.
+        """
         reused, self.holes = self.holes[: len(virtual_pages)], self.holes[len(virtual_pages) :]
         grown = list(self.usable[self.span :][: len(virtual_pages) - len(reused)])
         self.span += len(grown)
@@ -48,6 +55,10 @@ class Side:
             self._bind(virtual_page, page)
 
     def unbind(self, virtual_pages: list[int]) -> None:
+        """Unbinds the pages. A lazy side keeps holes, and an eager one fills them with the pages nearest the gap.
+
+        Rules: unified.placement, unified.packed.
+        """
         freed = [self._unbind(virtual_page) for virtual_page in virtual_pages]
         if self._lazy:
             self.holes += freed
@@ -60,11 +71,16 @@ class Side:
             self._move(source, target)
 
     def hand_over(self, giver: int, taker: int) -> None:
-        """Both are virtual pages."""
+        """Binds the physical page of the virtual page `giver` to the virtual page `taker`. Rules: unified.transfer."""
         self._bind(taker, self._unbind(giver))
 
     def flush(self, urgent: bool) -> int:
-        """Gives the number of moves."""
+        """Moves the pages nearest the gap into the holes farthest from it, and gives the number of moves.
+
+        An urgent flush has no limit on its moves, and gives the vacated pages back to the gap.
+
+        Rules: unified.flush, unified.placement.
+        """
         depth = self.usable.index
         holes = sorted(self.holes, key=depth)  # The farthest from the gap comes first.
         while holes and depth(holes[-1]) == self.span - 1:
@@ -84,6 +100,7 @@ class Side:
         return len(vacated)
 
     def _move(self, source: int, target: int) -> None:
+        """Copies a physical page's bytes to another, and binds its virtual page there. Rules: unified.bytes."""
         self._bytes(target)[:] = self._bytes(source)
         virtual_page = self.owner[source]
         self._unbind(virtual_page)

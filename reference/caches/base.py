@@ -8,7 +8,7 @@ from typing import Any
 from kvconform.contract.caches.configs import CacheConfig
 from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.reference.caches.rows import free_kv_row_segments, row_of
-from kvconform.reference.indices import require
+from kvconform.reference.preconditions import require
 
 
 @dataclass(eq=False)

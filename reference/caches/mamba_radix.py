@@ -14,7 +14,8 @@ from kvconform.reference.allocators.mamba import MambaAllocator
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import Key, Node
 from kvconform.reference.caches.radix import RadixCache, Tally
-from kvconform.reference.indices import as_list, as_tensor, require
+from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.preconditions import require
 
 
 class MambaRadixCache(RadixCache):

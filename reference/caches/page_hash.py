@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from kvconform.contract.caches.configs import PageHashConfig
-from kvconform.reference.indices import require, require_within
+from kvconform.reference.preconditions import require, require_within
 
 
 class PageHasher:

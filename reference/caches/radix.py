@@ -20,7 +20,8 @@ from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import RANKS, Key, Node
 from kvconform.reference.caches.requests import TreeCache
 from kvconform.reference.caches.rows import page_align_floor
-from kvconform.reference.indices import as_list, as_tensor, require, require_distinct, require_within
+from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.preconditions import require, require_distinct, require_within
 
 
 @dataclass

@@ -11,7 +11,7 @@ from kvconform.contract.allocators import Segment
 from kvconform.contract.caches.configs import DeadSideRule
 from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.contract.pools import ReqToTokenPool
-from kvconform.reference.indices import require
+from kvconform.reference.preconditions import require
 
 
 def page_align_floor(length: int, page_size: int) -> int:

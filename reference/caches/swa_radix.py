@@ -9,7 +9,8 @@ from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import Key, Node
 from kvconform.reference.caches.radix import RadixCache, Tally
 from kvconform.reference.caches.rows import is_unified
-from kvconform.reference.indices import as_list, as_tensor, require
+from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.preconditions import require
 
 
 class SwaRadixCache(RadixCache):

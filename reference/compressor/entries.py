@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from kvconform.reference.indices import require
+from kvconform.reference.preconditions import require
 
 INVALID = 0xFFFFFFFF
 """The first field of an entry that only fills the plan."""

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.compressor import C128SlotRule
-from kvconform.reference.indices import as_list, require, require_within
+from kvconform.reference.indices import as_list
+from kvconform.reference.preconditions import require, require_within
 
 INT32_MAX = 2**31 - 1
 

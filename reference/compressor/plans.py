@@ -15,7 +15,8 @@ from kvconform.reference.compressor.entries import (
     pack,
 )
 from kvconform.reference.compressor.layouts import INT32_MAX, Layout, RingPerRequest, paged_layout, window_of
-from kvconform.reference.indices import as_list, require, require_same_length, require_within
+from kvconform.reference.indices import as_list
+from kvconform.reference.preconditions import require, require_same_length, require_within
 
 Mode = Literal["host", "graph", "device"]
 MAX_TOKENS = 65535  # `ragged_id` has 16 bits.

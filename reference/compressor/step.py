@@ -13,8 +13,8 @@ from torch import Tensor
 from kvconform.contract.compressor import DecodePlan, PrefillPlan
 from kvconform.reference.compressor.entries import INVALID, CompressEntry, DecodeEntry, WriteEntry, unpack
 from kvconform.reference.compressor.layouts import window_of
-from kvconform.reference.indices import require, require_distinct, require_within
 from kvconform.reference.pools.cast import cast
+from kvconform.reference.preconditions import require, require_distinct, require_within
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -10,7 +10,8 @@ from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import EvictParams, MatchPrefixParams, RadixKey
 from kvconform.contract.caches.requests import OutOfSlotsError, Req, ReqKv
 from kvconform.reference.caches.rows import row_of
-from kvconform.reference.indices import as_tensor, require, require_same_length, require_within
+from kvconform.reference.indices import as_tensor
+from kvconform.reference.preconditions import require, require_same_length, require_within
 
 MAMBA_STATE_PER_REQ_PREFIX_CACHE = 3
 """The states to make room for: the running one and two tracking slots."""

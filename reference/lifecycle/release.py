@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kvconform.contract.caches.requests import Req
 from kvconform.reference.caches.rows import row_of
-from kvconform.reference.indices import as_list, require
+from kvconform.reference.indices import as_list
+from kvconform.reference.preconditions import require
 
 
 def kv_to_page_indices(kv_indices: Tensor, page_size: int) -> NDArray[np.integer[Any]]:

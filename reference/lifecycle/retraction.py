@@ -7,7 +7,7 @@ from torch import Tensor
 from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import HostRetraction
 from kvconform.reference.caches.rows import row_of
-from kvconform.reference.indices import require
+from kvconform.reference.preconditions import require
 
 
 class CpuBackup(NamedTuple):

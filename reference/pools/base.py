@@ -7,9 +7,10 @@ from torch import Tensor
 
 from kvconform.contract.configs import KvPoolConfig
 from kvconform.contract.pools import TransferCounter
-from kvconform.reference.indices import as_list, require, require_same_length, require_within
+from kvconform.reference.indices import as_list
 from kvconform.reference.pools.cast import as_bits
 from kvconform.reference.pools.slots import sources, targets
+from kvconform.reference.preconditions import require, require_same_length, require_within
 
 
 class KvPool(ABC):

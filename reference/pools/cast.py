@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.pools import Scale
-from kvconform.reference.indices import require
+from kvconform.reference.preconditions import require
 
 
 class Format(NamedTuple):

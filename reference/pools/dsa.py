@@ -9,12 +9,13 @@ from torch import Tensor
 from kvconform.contract.pools import BufferInfos, Layer
 from kvconform.contract.pools.dsa import DsaConfig
 from kvconform.contract.pools.dsv4 import Dsv4IndexConfig
-from kvconform.reference.indices import as_list, require, require_same_length
+from kvconform.reference.indices import as_list
 from kvconform.reference.pools.cast import cast
 from kvconform.reference.pools.mla import MlaPool
 from kvconform.reference.pools.pages import IndexPool, as_bytes, require_shape
 from kvconform.reference.pools.quantize import with_float_scales
 from kvconform.reference.pools.slots import buffer_infos, sources, targets
+from kvconform.reference.preconditions import require, require_same_length
 
 
 class DsaPool(MlaPool):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kvconform.contract.pools import BufferInfos, TransferCounter
 from kvconform.contract.pools.dsv4 import Dsv4Config, KvAndScore, PackedRows, StatePool
-from kvconform.reference.indices import require, require_within
 from kvconform.reference.pools.pages import Dsv4KvPool, IndexPool
 from kvconform.reference.pools.slots import buffer_infos, look_up
+from kvconform.reference.preconditions import require, require_within
 
 
 class Dsv4Pool:

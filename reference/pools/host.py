@@ -8,15 +8,9 @@ from torch import Tensor
 
 from kvconform.contract.pools import KvPool
 from kvconform.contract.pools.host import HostConfig, HostMhaConfig
-from kvconform.reference.indices import (
-    as_list,
-    as_tensor,
-    require,
-    require_distinct,
-    require_same_length,
-    require_within,
-)
+from kvconform.reference.indices import as_list, as_tensor
 from kvconform.reference.pools.slots import sources, targets
+from kvconform.reference.preconditions import require, require_distinct, require_same_length, require_within
 
 
 class HostPool:

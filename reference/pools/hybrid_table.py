@@ -11,9 +11,10 @@ from kvconform.contract.allocators.mamba import MambaConfig
 from kvconform.contract.pools import TransferCounter
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig, MambaRequest, MambaRequestKv, MambaState
 from kvconform.reference.allocators.mamba import MambaAllocator
-from kvconform.reference.indices import as_list, as_tensor, require, require_within
+from kvconform.reference.indices import as_list, as_tensor
 from kvconform.reference.pools.mamba_states import MambaPool
 from kvconform.reference.pools.req_to_token import ReqToTokenPool
+from kvconform.reference.preconditions import require, require_within
 
 UNUSED = -1
 

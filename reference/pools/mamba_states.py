@@ -5,7 +5,8 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig, MambaState
-from kvconform.reference.indices import as_list, require, require_distinct, require_same_length, require_within
+from kvconform.reference.indices import as_list
+from kvconform.reference.preconditions import require, require_distinct, require_same_length, require_within
 
 Snapshot = list[list[Tensor]]
 """For each slot, its part of every tensor."""

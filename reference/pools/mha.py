@@ -4,9 +4,10 @@ from torch import Tensor
 
 from kvconform.contract import MhaConfig
 from kvconform.contract.pools import Layer, Scale
-from kvconform.reference.indices import as_list, as_tensor, require, require_within
+from kvconform.reference.indices import as_list, as_tensor
 from kvconform.reference.pools.base import KvPool
 from kvconform.reference.pools.cast import cast
+from kvconform.reference.preconditions import require, require_within
 
 
 class MhaPool(KvPool):

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from kvconform.contract.pools import Layer
 from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
-from kvconform.reference.indices import require
 from kvconform.reference.pools.base import KvPool
 from kvconform.reference.pools.cast import cast
+from kvconform.reference.preconditions import require
 
 
 class MlaIndexedPool(KvPool):

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.pools.dsv4 import Dsv4KvConfig, PackedRows, PagesConfig
-from kvconform.reference.indices import as_list, require, require_within
+from kvconform.reference.indices import as_list
 from kvconform.reference.pools.cast import cast
 from kvconform.reference.pools.quantize import with_power_of_two_scales
 from kvconform.reference.pools.slots import targets
+from kvconform.reference.preconditions import require, require_within
 
 
 def as_bytes(rows: Tensor) -> Tensor:

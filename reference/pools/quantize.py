@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from kvconform.reference.indices import require
 from kvconform.reference.pools.cast import cast
+from kvconform.reference.preconditions import require
 
 LARGEST = 448
 

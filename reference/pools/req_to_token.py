@@ -7,14 +7,8 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError, ReqToTokenConfig
 from kvconform.contract.pools import Cells, Request
-from kvconform.reference.indices import (
-    as_list,
-    as_tensor,
-    require,
-    require_distinct,
-    require_same_length,
-    require_within,
-)
+from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.preconditions import require, require_distinct, require_same_length, require_within
 
 
 class ReqToTokenPool:

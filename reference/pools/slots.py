@@ -4,7 +4,8 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 from kvconform.contract.pools import BufferInfos
-from kvconform.reference.indices import as_list, as_tensor, require_distinct, require_within
+from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.preconditions import require_distinct, require_within
 
 
 def sources(loc: Tensor, num_slots: int) -> list[int]:

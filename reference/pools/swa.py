@@ -8,9 +8,10 @@ from torch import Tensor
 
 from kvconform.contract.pools import BufferInfos, Layer, Scale, TransferCounter
 from kvconform.contract.pools.swa import SwaPoolConfig, WriteLoc
-from kvconform.reference.indices import as_list, as_tensor, require, require_same_length
+from kvconform.reference.indices import as_list, as_tensor
 from kvconform.reference.pools.mha import MhaPool
 from kvconform.reference.pools.slots import look_up, sources, targets
+from kvconform.reference.preconditions import require, require_same_length
 
 
 class Backup(NamedTuple):

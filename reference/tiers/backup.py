@@ -11,7 +11,7 @@ from kvconform.contract.caches import InsertParams, PageHasher
 from kvconform.contract.tiers import Job
 from kvconform.contract.tiers.stores import PageStore, Scope
 from kvconform.reference.caches.node import Key, Namespace
-from kvconform.reference.indices import require_within
+from kvconform.reference.preconditions import require_within
 from kvconform.reference.tiers.host import HostTier
 from kvconform.reference.tiers.node import Entry, TieredNode, lineage
 

@@ -9,7 +9,7 @@ from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
 from kvconform.contract.tiers.configs import TieredConfig, check_device_pool
 from kvconform.contract.tiers.stores import PageStore, StoreConfig
-from kvconform.reference.indices import require
+from kvconform.reference.preconditions import require
 from kvconform.reference.tiers.parts import AtOnce, GroupRanks, OneRank
 from kvconform.reference.tiers.prefetch import Prefetching
 from kvconform.reference.tiers.retraction import Retraction

@@ -14,7 +14,8 @@ from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import RANKS
 from kvconform.reference.caches.radix import RadixCache, Tally
-from kvconform.reference.indices import as_list, as_tensor, require
+from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.preconditions import require
 from kvconform.reference.tiers.node import Entry, TieredNode, lineage
 
 SHORTEST_LOAD = 10

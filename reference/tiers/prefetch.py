@@ -11,7 +11,8 @@ from kvconform.contract.caches import RadixKey
 from kvconform.contract.tiers import Job
 from kvconform.contract.tiers.stores import Scope
 from kvconform.reference.caches.node import Key
-from kvconform.reference.indices import as_tensor, require
+from kvconform.reference.indices import as_tensor
+from kvconform.reference.preconditions import require
 from kvconform.reference.tiers.backup import StorageTier
 from kvconform.reference.tiers.node import Entry, TieredNode
 

@@ -15,7 +15,8 @@ from kvconform.contract.tiers.retraction import SwaHostConfig
 from kvconform.reference.caches.base import Cache
 from kvconform.reference.caches.rows import page_align_floor, row_of
 from kvconform.reference.caches.swa_radix import SwaRadixCache
-from kvconform.reference.indices import as_list, as_tensor, require
+from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.preconditions import require
 from kvconform.reference.tiers.parts import AtOnce, GroupRanks, OneRank
 
 

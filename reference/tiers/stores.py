@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvconform.contract.tiers.stores import FileStoreConfig, Scope, StoreConfig
-from kvconform.reference.indices import require
+from kvconform.reference.preconditions import require
 
 FIRST_LINE = b"kvconform-page/1\n"
 ABANDONED_AFTER_SECONDS = 3600
