@@ -15,5 +15,5 @@ def as_list(indices: Tensor) -> list[int]:
 
 
 def as_tensor(indices: Iterable[int]) -> Tensor:
-    """Makes a new int64 tensor, which the caller may keep."""
+    """Makes a new int64 tensor, which the caller may keep. Rules: call.results-last."""
     return torch.tensor(list(indices), dtype=torch.int64)

@@ -1,4 +1,7 @@
-"""The checks from which each folder's preconditions are built. Each raises IllegalCallError or does nothing."""
+"""The checks from which each folder's preconditions are built. Each raises IllegalCallError or does nothing.
+
+Rules: call.illegal-refused.
+"""
 
 from collections.abc import Hashable, Iterable, Sized
 

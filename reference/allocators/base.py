@@ -37,7 +37,10 @@ class Allocator(ABC):
 
     @abstractmethod
     def check_free(self, slots: list[int]) -> None:
-        """A subclass names here the precondition of its `free`, for callers that take any allocator."""
+        """Raises IllegalCallError unless a `free` of these slots is legal now.
+
+        A subclass names its precondition here.
+        """
 
     @abstractmethod
     def free(self, free_index: Tensor) -> None: ...

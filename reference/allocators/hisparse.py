@@ -24,7 +24,7 @@ def paged_pool(config: ExtendingConfig, size: int, page_size: int) -> PagedAlloc
     )
 
 
-class TwoPoolAllocator(ExtendingAllocator):
+class HiSparseBase(ExtendingAllocator):
     """An allocator with a *logical* side, whose slots callers see, and a smaller pool of device slots.
 
     Rules: allocator.sizes.

@@ -6,10 +6,10 @@ from kvconform.contract.allocators import MappedPool
 from kvconform.contract.allocators.hisparse import HiSparseConfig
 from kvconform.contract.pools import KvPool
 from kvconform.reference.allocators import preconditions
-from kvconform.reference.allocators.hisparse import TwoPoolAllocator, paged_pool
+from kvconform.reference.allocators.hisparse import HiSparseBase, paged_pool
 
 
-class HiSparseAllocator(TwoPoolAllocator):
+class HiSparseAllocator(HiSparseBase):
     """The HiSparse allocator of DSA models, where every logical slot is its own key."""
 
     compress_ratio = 1

@@ -9,7 +9,7 @@ from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.allocators.hisparse import HiSparseDsv4Config
 from kvconform.contract.pools import KvPool
 from kvconform.reference.allocators import preconditions
-from kvconform.reference.allocators.hisparse import TwoPoolAllocator
+from kvconform.reference.allocators.hisparse import HiSparseBase
 from kvconform.reference.allocators.swa_anywhere import AnywhereSwaAllocator
 from kvconform.reference.indices import as_list
 
@@ -20,7 +20,7 @@ class _LogicalSide(AnywhereSwaAllocator):
     group_holds_peers = False
 
 
-class HiSparseDsv4Allocator(TwoPoolAllocator):
+class HiSparseDsv4Allocator(HiSparseBase):
     """The allocator of SGLang 0.5, where `free_rule` is "anywhere". `free_full` leaves device pages alone."""
 
     compress_ratio = 4

@@ -16,7 +16,7 @@ from kvconform.reference.preconditions import require, require_distinct, require
 
 if TYPE_CHECKING:
     from kvconform.reference.allocators.base import Allocator, PlainAllocator
-    from kvconform.reference.allocators.hisparse import TwoPoolAllocator
+    from kvconform.reference.allocators.hisparse import HiSparseBase
     from kvconform.reference.allocators.mamba import MambaAllocator
     from kvconform.reference.allocators.paged import PagedAllocator
     from kvconform.reference.allocators.rows import Growth
@@ -245,7 +245,7 @@ def dsv4_alloc() -> NoReturn:
     raise IllegalCallError("this allocator has no alloc; use alloc_extend")
 
 
-def hisparse_rows(allocator: TwoPoolAllocator, batch: list[Growth]) -> None:
+def hisparse_rows(allocator: HiSparseBase, batch: list[Growth]) -> None:
     """Each row can grow in both pools. So a row that ends inside a device page needs that page to be mapped."""
     allocator.logical.check_rows(batch)
     device_batch = [allocator.on_device(request) for request in batch]
@@ -255,7 +255,7 @@ def hisparse_rows(allocator: TwoPoolAllocator, batch: list[Growth]) -> None:
     paged_rows(allocator.device_side, device_batch)
 
 
-def device_buffer(allocator: TwoPoolAllocator, keys: list[int], need_size: int) -> None:
+def device_buffer(allocator: HiSparseBase, keys: list[int], need_size: int) -> None:
     """The buffer is whole pages. If it is longer than the row's mapped part, the device pool has room for the rest."""
     page_size = allocator.hisparse_page_size
     require(need_size >= 0 and need_size % page_size == 0, f"need_size {need_size} is not whole device pages")
@@ -268,7 +268,7 @@ def device_buffer(allocator: TwoPoolAllocator, keys: list[int], need_size: int) 
         require(count <= available, f"the device buffer does not fit: it needs {count} more slots of {available}")
 
 
-def hisparse_free(allocator: TwoPoolAllocator, slots: list[int]) -> None:
+def hisparse_free(allocator: HiSparseBase, slots: list[int]) -> None:
     """The slots include every mapped slot of their pages, and no two of those pages share a device page."""
     allocator.logical.check_free(slots)
     keys, named = allocator.keys_of_pages(slots), set(allocator.keys_of(slots))
@@ -283,7 +283,7 @@ def hisparse_free(allocator: TwoPoolAllocator, slots: list[int]) -> None:
     require_distinct([device_page for _, device_page in page_pairs], "device page")
 
 
-def release_keys(allocator: TwoPoolAllocator, keys: list[int]) -> None:
+def release_keys(allocator: HiSparseBase, keys: list[int]) -> None:
     """The compressed indices lie in the mapping, and their device slots can be freed."""
     require_within(keys, 0, allocator.last_slot // allocator.compress_ratio, "index")
     require_distinct([key for key in keys if key > 0], "index")

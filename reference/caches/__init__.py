@@ -1,4 +1,4 @@
-"""Which computed prefixes are kept for later requests, and which go first when room is needed."""
+"""The prefix caches, which decide what computed prefixes are kept for later requests, and which are evicted first."""
 
 from kvconform.reference.caches.chunk import ChunkCache
 from kvconform.reference.caches.mamba_radix import MambaRadixCache

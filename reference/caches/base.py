@@ -1,4 +1,4 @@
-"""What the chunk cache and the trees do alike."""
+"""The base class of the chunk cache and the trees."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,29 +7,34 @@ from typing import Any
 
 from kvconform.contract.caches.configs import CacheConfig
 from kvconform.contract.caches.requests import Req, ReqKv
+from kvconform.reference.caches import preconditions
 from kvconform.reference.caches.rows import free_kv_row_segments, row_of
-from kvconform.reference.preconditions import require
 
 
 @dataclass(eq=False)
 class Lock:
-    """It remembers what it locked, so that the unlock releases exactly that."""
+    """One lock on a node. It remembers what it locked, so that the unlock releases exactly that."""
 
     node: Any
     window: list[range] = field(default_factory=list)
-    """The positions whose window slots it holds."""
+    """The positions whose window slots the lock holds."""
     window_released: bool = False
     state: bool = False
+    """Whether the lock holds the node's Mamba state."""
 
     @property
     def swa_uuid_for_lock(self) -> "Lock":
+        """The token that `dec_swa_lock_only` takes, which is the lock itself. Rules: cache.lock."""
         return self
 
     def to_dec_params(self) -> "Lock":
+        """Gives what `dec_lock_ref` takes, which is the lock itself. Rules: cache.lock."""
         return self
 
 
 class Cache(ABC):
+    """A prefix cache over an allocator. This class keeps the list of held locks, and frees parts of rows."""
+
     def __init__(
         self,
         config: CacheConfig,
@@ -45,7 +50,8 @@ class Cache(ABC):
         self.reset()
 
     def reset(self) -> None:
-        self._locks: list[Lock] = []
+        """Forgets every lock. Rules: cache.lock."""
+        self.held_locks: list[Lock] = []
 
     def is_chunk_cache(self) -> bool:
         return False
@@ -60,12 +66,15 @@ class Cache(ABC):
     def evictable_size(self) -> int: ...
 
     def swa_evictable_size(self) -> int:
+        """Gives 0, as only a window tree holds window slots. Rules: cache.sizes."""
         return 0
 
     def swa_protected_size(self) -> int:
+        """Gives 0, as only a window tree holds window slots. Rules: cache.sizes."""
         return 0
 
     def available_and_evictable_str(self) -> str:
+        """Gives one line of sizes for an out-of-memory message."""
         allocator = self.token_to_kv_pool_allocator
         if not self.supports_swa():
             return f"available {allocator.available_size()}, evictable {self.evictable_size()}"
@@ -75,31 +84,24 @@ class Cache(ABC):
         )
 
     def inc_lock_ref(self, node: Any) -> Lock:
-        self._locks.append(Lock(node))
-        return self._locks[-1]
+        """Records a new lock on the node. A tree also counts the lock in its nodes. Rules: cache.lock."""
+        self.held_locks.append(Lock(node))
+        return self.held_locks[-1]
 
     def dec_lock_ref(self, node: Any, params: Lock, skip_swa: bool = False) -> None:
-        self._require_held(node, params)
-        require(skip_swa == params.window_released, "skip_swa must say whether the window part was released")
-        self._locks.remove(params)
-
-    def _require_held(self, node: Any, lock: Lock) -> None:
-        require(lock in self._locks and lock.node is node, "this lock is not held on this node")
+        """Forgets a lock that `inc_lock_ref` gave for this node. Rules: cache.lock."""
+        preconditions.dec_lock_ref(self, node, params, skip_swa)
+        self.held_locks.remove(params)
 
     def _unlock_request(self, req: Req) -> None:
         self.dec_lock_ref(req.last_node, req.lock, skip_swa=req.lock.window_released)
         req.lock = None
 
     def free_kv_row(self, kv: ReqKv, ranges: Sequence[tuple[int, int]]) -> None:
+        """Frees these half-open ranges of a request's row. Rules: lifecycle.release, cache.free-order."""
         row = row_of(kv, self.req_to_token_pool)
         ranges = [(start, end) for start, end in ranges if start < end]
-        reached = kv.cache_protected_len
-        for start, end in ranges:
-            require(
-                reached <= start and end <= len(row),
-                f"range [{start}, {end}) is out of order, or outside the request's own part of its row",
-            )
-            reached = end
+        preconditions.free_kv_row(kv, len(row), ranges)
         free_kv_row_segments(
             self.token_to_kv_pool_allocator,
             [(row[start:end], start) for start, end in ranges],

@@ -6,36 +6,39 @@ from typing import Any
 
 from torch import Tensor
 
-from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import EvictParams, InsertParams, InsertResult, MatchPrefixParams, MatchResult, NodeInfo
 from kvconform.contract.caches.configs import MambaRadixConfig
 from kvconform.contract.caches.requests import OutOfSlotsError, Req
-from kvconform.reference.allocators.mamba import MambaAllocator
+from kvconform.reference.caches import preconditions
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import Key, Node
-from kvconform.reference.caches.radix import RadixCache, Tally
-from kvconform.reference.indices import as_list, as_tensor
-from kvconform.reference.preconditions import require
+from kvconform.reference.caches.radix import Freed, RadixCache
+from kvconform.reference.indices import as_tensor
 
 
 class MambaRadixCache(RadixCache):
+    """A tree for Mamba models. A match must end at a node with a state, as the model cannot go on without one."""
+
     def __init__(self, config: MambaRadixConfig, create: Callable[..., Any], **parts: Any) -> None:
         super().__init__(config, create, **parts)
         table = self.req_to_token_pool
         self.mamba_allocator = create(config.mamba_allocator()) if table is None else table.mamba_allocator
 
     def reset(self) -> None:
+        """Forgets every node, lock and state, and frees nothing. Rules: cache.sizes."""
         super().reset()
         self.with_state: list[Node] = []
-        """The state order, from oldest to newest."""
+        """The nodes that have a state, in the order in which states are evicted: least recently used first."""
 
     def supports_mamba(self) -> bool:
         return True
 
     def mamba_evictable_size(self) -> int:
+        """Counts the unlocked states. Rules: cache.sizes."""
         return sum(node.state_locks == 0 for node in self.with_state)
 
     def mamba_protected_size(self) -> int:
+        """Counts the locked states. Rules: cache.sizes."""
         return sum(node.state_locks > 0 for node in self.with_state)
 
     def available_and_evictable_str(self) -> str:
@@ -45,20 +48,28 @@ class MambaRadixCache(RadixCache):
     def _describe(self, node: Node) -> NodeInfo:
         return super()._describe(node)._replace(mamba_slot=node.state, mamba_locks=node.state_locks)
 
-    def _renew(self, node: Node) -> None:
+    def _note_use(self, node: Node) -> None:
+        """Makes the node's state, if it has one, the last to be evicted."""
         if node.state is not None:
             self.with_state = [*(each for each in self.with_state if each is not node), node]
 
-    def _split(self, lower: Node, length: int) -> Node:
-        self._renew(lower)
-        return super()._split(lower, length)
+    def split(self, lower: Node, length: int) -> Node:
+        """Splits the node. Its state stays with the lower half, and counts as used."""
+        self._note_use(lower)
+        return super().split(lower, length)
 
-    def _best(self, path: list[Node]) -> Node:
+    def _deepest_usable(self, path: list[Node]) -> Node:
         return next((node for node in reversed(path) if node.state is not None), self.root)
 
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        """Matches up to the deepest node with a state. With `cow_mamba` the request gets a copy of that state.
+
+        If the tree has KV for more whole chunks than that, `mamba_branching_seqlen` says where the last one ends.
+
+        Rules: cache.match, lifecycle.admit.
+        """
+        preconditions.mamba_match(self, params)
         req = params.req if params.cow_mamba else None
-        require(not params.cow_mamba or None not in (req, self.req_to_token_pool), "a copy needs a request and a table")
         match = super().match_prefix(params)
         if req is not None and match.best_match_node.state is not None:
             self._copy_state_to(req, match.best_match_node)
@@ -67,51 +78,52 @@ class MambaRadixCache(RadixCache):
         return match._replace(mamba_branching_seqlen=branching if branching > len(match.device_indices) else None)
 
     def insert(self, params: InsertParams) -> InsertResult:
+        """Inserts the row. The node where it ends takes the caller's state, unless it has one. Rules: cache.insert."""
         inserted = super().insert(params)
         node = inserted.last_device_node
         if node is self.root or node.state is not None:
             return inserted._replace(mamba_exist=True)
-        node.state = _state_of(params)
-        self._renew(node)
+        assert params.mamba_value is not None
+        node.state = int(params.mamba_value)
+        self._note_use(node)
         return inserted
 
-    def _check_insert(self, key: Key, row: list[int], params: InsertParams) -> None:
-        super()._check_insert(key, row, params)
-        state = _state_of(params)
-        require(all(node.state != state for node in self.with_state), f"state slot {state} is in the tree already")
-        if isinstance(self.mamba_allocator, MambaAllocator):
-            self.mamba_allocator.check_free([state])
+    def check_insert(self, key: Key, row: list[int], params: InsertParams) -> None:
+        preconditions.mamba_insert(self, key, row, params)
 
     def inc_lock_ref(self, node: Node) -> Lock:
+        """Locks the node's path, and the node's own state if it has one. Rules: cache.lock."""
         lock = super().inc_lock_ref(node)
         lock.state = node.state is not None
         node.state_locks += lock.state
         return lock
 
     def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
+        """Releases the path, and the state if this lock held it. Rules: cache.lock."""
         super().dec_lock_ref(node, params, skip_swa)
         node.state_locks -= params.state
 
     # Eviction
 
-    def _room(self) -> tuple[int, int, int]:
+    def _available_sizes(self) -> tuple[int, int, int]:
         return self.token_to_kv_pool_allocator.available_size(), 0, self.mamba_allocator.available_size()
 
-    def _evict_state(self, freed: Tally) -> bool:
+    def _evict_state(self, freed: Freed) -> bool:
+        """Frees the oldest unlocked state, and its node too if that is an unlocked leaf. Rules: cache.evict."""
         victim = next((node for node in self.with_state if node.state_locks == 0), None)
         if victim is None:
             return False
-        if self._is_candidate(victim):
+        if self._is_evictable_leaf(victim):
             self._remove(victim, freed)
         else:
             self._free_state(victim, freed)
         return True
 
-    def _free_node(self, node: Node, freed: Tally) -> None:
+    def _free_node(self, node: Node, freed: Freed) -> None:
         super()._free_node(node, freed)
         self._free_state(node, freed)
 
-    def _free_state(self, node: Node, freed: Tally) -> None:
+    def _free_state(self, node: Node, freed: Freed) -> None:
         if node.state is not None:
             self.mamba_allocator.free(as_tensor([node.state]))
             self.with_state.remove(node)
@@ -121,13 +133,20 @@ class MambaRadixCache(RadixCache):
     # Requests
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
-        """The request goes on changing its state, so the tree gets a copy."""
+        """Shares the row. The tree gets a copy of the state, as the request goes on changing its own.
+
+        Rules: lifecycle.share.
+        """
         own, copy = _own_state(req), self._take_state()
         self.req_to_token_pool.mamba_pool.copy_from(own, copy)
         if self._cache_unfinished(req, chunked, copy).mamba_exist:
             self.mamba_allocator.free(copy)
 
     def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
+        """Gives up the row and the Mamba slots. The tree takes the state itself, if it needs one.
+
+        Rules: lifecycle.release.
+        """
         inserted = self._cache_finished(req, is_insert, kv_len_to_handle, _own_state(req))
         if inserted is None or inserted.mamba_exist:
             self.req_to_token_pool.free_mamba_cache(req)
@@ -138,6 +157,7 @@ class MambaRadixCache(RadixCache):
         kv.mamba_pool_idx = kv.mamba_ping_pong_track_buffer = kv.mamba_next_track_idx = kv.mamba_last_track_idx = None
 
     def _copy_state_to(self, req: Req, node: Node) -> None:
+        """Copies the node's state to the request. The node is locked while an eviction makes room for the copy."""
         assert node.state is not None
         if req.kv.mamba_pool_idx is None:
             lock = self.inc_lock_ref(node)
@@ -157,13 +177,7 @@ class MambaRadixCache(RadixCache):
         return slot
 
 
-def _state_of(params: InsertParams) -> int:
-    states = [] if params.mamba_value is None else as_list(params.mamba_value)
-    require(len(states) == 1, f"an insert needs one state slot, not {len(states)}")
-    return states[0]
-
-
 def _own_state(req: Req) -> Tensor:
-    if req.kv.mamba_pool_idx is None:
-        raise IllegalCallError("the request holds no state slot")
+    preconditions.has_state(req.kv)
+    assert req.kv.mamba_pool_idx is not None
     return req.kv.mamba_pool_idx.reshape(1)

@@ -1,4 +1,4 @@
-"""cache.radix: the tree. The window and the Mamba states extend its steps in subclasses."""
+"""cache.radix: the prefix tree. Subclasses extend its steps for window slots, Mamba states and the host tier."""
 
 import itertools
 import sys
@@ -15,17 +15,16 @@ from kvconform.contract.caches import (
     NodeInfo,
     RadixKey,
 )
-from kvconform.reference.allocators.base import Allocator
+from kvconform.reference.caches import preconditions
 from kvconform.reference.caches.base import Lock
-from kvconform.reference.caches.node import RANKS, Key, Node
+from kvconform.reference.caches.node import EVICTION_RANKS, Key, Node
 from kvconform.reference.caches.requests import TreeCache
 from kvconform.reference.caches.rows import page_align_floor
 from kvconform.reference.indices import as_list, as_tensor
-from kvconform.reference.preconditions import require, require_distinct, require_within
 
 
 @dataclass
-class Tally:
+class Freed:
     """What one eviction has freed so far."""
 
     slots: int = 0
@@ -34,27 +33,36 @@ class Tally:
 
 
 class RadixCache(TreeCache):
+    """A tree of prefixes, in which each node owns the slots of its units.
+
+    It keeps no sizes and no eviction queue. Each answer comes from a walk over the nodes, so none can be stale.
+    """
+
     node_type = Node
 
     def reset(self) -> None:
+        """Forgets every node and lock, and frees nothing. Rules: cache.sizes."""
         super().reset()
         self._stamps = itertools.count(1)
         self.root = self.node_type(None, (None, None), 0, [], [], priority=-sys.maxsize, created=0, used=0)
 
     def nodes(self) -> list[Node]:
-        """All but the root, each after its parent."""
+        """Lists every node but the root, each after its parent."""
         nodes = list(self.root.children)
         for node in nodes:
             nodes += node.children
         return nodes
 
     def evictable_size(self) -> int:
+        """Counts the slots of the unlocked nodes. Rules: cache.sizes."""
         return sum(len(node.slots) for node in self.nodes() if node.locks == 0)
 
     def protected_size(self) -> int:
+        """Counts the slots of the locked nodes. Rules: cache.sizes."""
         return sum(len(node.slots) for node in self.nodes() if node.locks > 0)
 
     def describe_nodes(self) -> list[NodeInfo]:
+        """Gives a copy of what each node holds. Rules: cache.one-owner."""
         return [self._describe(node) for node in self.nodes()]
 
     def _describe(self, node: Node) -> NodeInfo:
@@ -64,12 +72,15 @@ class RadixCache(TreeCache):
 
     def _read_key(self, key: RadixKey) -> Key:
         tokens = list(key.token_ids)
-        require_within([min(tokens, default=0), max(tokens, default=0)], -(2**63), 2**63 - 1, "token")
+        preconditions.key_tokens(tokens)
         units: list[Hashable] = [*itertools.pairwise(tokens)] if self.config.is_eagle else [*tokens]
         return Key((key.extra_key, key.cache_salt or None), units[: page_align_floor(len(units), self.page_size)])
 
-    def _overlaps(self, key: Key, start: Node) -> Iterator[tuple[Node, int]]:
-        """The nodes below `start` that the key enters, each with the length that it shares. This changes nothing."""
+    def overlaps(self, key: Key, start: Node) -> Iterator[tuple[Node, int]]:
+        """Yields the nodes below `start` that the key enters, each with the length that it shares. It changes nothing.
+
+        Rules: cache.right-prefix.
+        """
         node, at, page = start, 0, self.page_size
         while True:
             for child in node.children:
@@ -86,12 +97,20 @@ class RadixCache(TreeCache):
             node = child
 
     def _walk(self, key: Key, start: Node) -> Iterator[Node]:
-        """The same nodes, top down. If the last shares only a part, it is split, and its upper half is given."""
-        for node, shared in self._overlaps(key, start):
-            yield node if shared == len(node.units) else self._split(node, shared)
+        """Yields the nodes that the key enters, top down.
 
-    def _split(self, lower: Node, length: int) -> Node:
-        """Gives the new upper half. It copies the counts, the priority and the `created` stamp."""
+        If the key leaves the last one midway, that node is split, and its upper half is yielded.
+        """
+        for node, shared in self.overlaps(key, start):
+            yield node if shared == len(node.units) else self.split(node, shared)
+
+    def split(self, lower: Node, length: int) -> Node:
+        """Splits a node after `length` units, and gives the new upper half.
+
+        That half copies the lock and hit counts, the priority and the `created` stamp. Both halves count as used.
+
+        Rules: cache.memory.
+        """
         assert lower.parent is not None
         upper = replace(
             lower, units=lower.units[:length], slots=lower.slots[:length], children=[lower], state=None, state_locks=0
@@ -106,44 +125,50 @@ class RadixCache(TreeCache):
     # Matching
 
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        """Gives the slots of the longest usable prefix, and stamps its nodes as used. Rules: cache.match."""
         path = list(self._walk(self._read_key(params.key), self.root))
-        best = self._best(path)
+        best = self._deepest_usable(path)
         stamp = next(self._stamps)
-        for node in best.upward():
+        for node in best.path_to_root():
             node.used = stamp
-        self._renew(best)
+        self._note_use(best)
         return MatchResult(self._slots_down_to(best), best, best, best, full_kv_hit_length=path[-1].end if path else 0)
 
-    def _best(self, path: list[Node]) -> Node:
+    def _deepest_usable(self, path: list[Node]) -> Node:
+        """Gives the node of the path at which a match ends. In a plain tree every node is usable."""
         return path[-1] if path else self.root
 
-    def _renew(self, node: Node) -> None:
-        """A match or an insert has ended at this node."""
+    def _note_use(self, node: Node) -> None:
+        """Is called with the node at which a match or an insert ended. A subclass updates its own orders here."""
 
     # Insertion
 
     def insert(self, params: InsertParams) -> InsertResult:
+        """Walks the prefix that the tree has already, and adds the rest of the row as a leaf. Rules: cache.insert."""
         key = self._read_key(params.key)
         row = as_list(params.value)[: len(key.units)]
-        self._check_insert(key, row, params)
+        self.check_insert(key, row, params)
         self.root.priority = max(self.root.priority, params.priority)
         last = self.root
         for last in self._walk(key, self.root):
             last.used = next(self._stamps)
             last.priority = max(last.priority, params.priority)
-            self._absorb(last, row, params)
+            self._insert_over(last, row, params)
             self._count_hit(last, params)
         prefix_len = last.end
         if prefix_len < len(row):
             rest = Key(key.namespace, key.units[prefix_len:])
             last = self._add_leaf(last, rest, row[prefix_len:], params.priority)
-            self._adopt(last, params)
+            self._prepare_new_leaf(last, params)
             self._count_hit(last, params)
-        self._renew(last)
+        self._note_use(last)
         return InsertResult(prefix_len, last)
 
-    def _absorb(self, node: Node, row: list[int], params: InsertParams) -> None:
-        """The node keeps its slots, so the caller's own for the same positions are duplicates."""
+    def _insert_over(self, node: Node, row: list[int], params: InsertParams) -> None:
+        """Frees the caller's slots for the positions of a node, as the node keeps its own.
+
+        Rules: cache.insert, cache.free-order.
+        """
         if duplicates := row[max(node.start, params.prev_prefix_len) : node.end]:
             self.token_to_kv_pool_allocator.free_segment(as_tensor(duplicates), start_pos=0)
 
@@ -157,56 +182,47 @@ class RadixCache(TreeCache):
         parent.children.append(leaf)
         return leaf
 
-    def _adopt(self, leaf: Node, params: InsertParams) -> None:
-        """An insert has added this leaf, which has no hit yet."""
+    def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
+        """Is called with the leaf that an insert has added, before its first hit is counted."""
 
-    def _check_insert(self, key: Key, row: list[int], params: InsertParams) -> None:
-        page, prev = self.page_size, params.prev_prefix_len
-        require(len(row) == len(key.units), f"value has {len(row)} slots for a key of {len(key.units)} units")
-        require(prev >= 0 and prev % page == 0, f"prev_prefix_len {prev} is not a whole number of pages")
-        locked = [slot for node, shared in self._overlaps(key, self.root) if node.locks for slot in node.slots[:shared]]
-        require(row[:prev] == locked[:prev], f"the first {prev} slots are not those of a locked match")
-
-        own = row[prev:]
-        for at in range(0, len(own), page):
-            first = page_align_floor(own[at], page)
-            require(own[at : at + page] == [*range(first, first + page)], f"slot {own[at]} does not start a whole page")
-        firsts = own[::page]
-        require_distinct(firsts, "slot")
-        in_tree = set(firsts).intersection(itertools.chain.from_iterable(node.slots[::page] for node in self.nodes()))
-        require(not in_tree, f"slot {min(in_tree, default=0)} is in the tree already")
-        if isinstance(self.token_to_kv_pool_allocator, Allocator):
-            self.token_to_kv_pool_allocator.check_free(firsts)
+    def check_insert(self, key: Key, row: list[int], params: InsertParams) -> None:
+        """Raises IllegalCallError unless the insert is legal. Each kind of tree names its precondition here."""
+        preconditions.insert(self, key, row, params)
 
     # Locks
 
     def inc_lock_ref(self, node: Node) -> Lock:
-        require(node is self.root or node in self.nodes(), "the node is no longer in the tree")
-        for each in node.upward():
+        """Locks the node and every ancestor. Rules: cache.lock."""
+        preconditions.in_tree(self, node)
+        for each in node.path_to_root():
             each.locks += 1
         return super().inc_lock_ref(node)
 
     def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
+        """Releases one lock on the node and on every ancestor. Rules: cache.lock."""
         super().dec_lock_ref(node, params, skip_swa)
-        for each in node.upward():
+        for each in node.path_to_root():
             each.locks -= 1
 
     # Eviction
 
     def evict(self, params: EvictParams) -> EvictResult:
+        """Evicts until these amounts are freed, or nothing evictable is left. Rules: cache.evict."""
         return self._evict(params, has_room=lambda side: False)
 
     def evict_for_alloc(self, params: EvictParams) -> EvictResult:
-        before = self._room()
-        return self._evict(params, has_room=lambda side: self._room()[side] >= before[side] + params[side])
+        """Evicts as `evict` does, but also stops once the allocator has that much more room. Rules: cache.evict."""
+        before = self._available_sizes()
+        return self._evict(params, has_room=lambda side: self._available_sizes()[side] >= before[side] + params[side])
 
-    def _room(self) -> tuple[int, int, int]:
-        """Free slots, window slots and states: the three *sides*, in the order of EvictParams."""
+    def _available_sizes(self) -> tuple[int, int, int]:
+        """Counts the free slots, window slots and states. These are the three *sides*, in EvictParams' order."""
         return self.token_to_kv_pool_allocator.available_size(), 0, 0
 
     def _evict(self, params: EvictParams, has_room: Callable[[int], bool]) -> EvictResult:
-        require(min(params) >= 0, f"an amount to evict is negative: {min(params)}")
-        freed = Tally()
+        """Evicts leaves, then window slots, then states, one victim at a time. Rules: cache.evicts-enough."""
+        preconditions.evict(params)
+        freed = Freed()
         while freed.slots < params.num_tokens and not has_room(0) and self._evict_leaf(freed):
             pass
         while freed.window_slots < params.swa_num_tokens and not has_room(1) and self._evict_window(freed):
@@ -215,28 +231,31 @@ class RadixCache(TreeCache):
             pass
         return EvictResult(freed.slots, freed.window_slots, freed.states)
 
-    def _evict_leaf(self, freed: Tally) -> bool:
-        """Like the two below, it takes one victim, and says whether there was one."""
-        candidates = [node for node in self.nodes() if self._is_candidate(node)]
+    def _evict_leaf(self, freed: Freed) -> bool:
+        """Evicts the unlocked leaf of the lowest rank, and says whether there was one. Rules: cache.evict."""
+        candidates = [node for node in self.nodes() if self._is_evictable_leaf(node)]
         if candidates:
-            self._remove(min(candidates, key=RANKS[self.config.eviction_policy]), freed)
+            self._remove(min(candidates, key=EVICTION_RANKS[self.config.eviction_policy]), freed)
         return bool(candidates)
 
-    def _evict_window(self, freed: Tally) -> bool:
+    def _evict_window(self, freed: Freed) -> bool:
+        """Evicts one node's window slots, and says whether there were any. A plain tree has none."""
         return False
 
-    def _evict_state(self, freed: Tally) -> bool:
+    def _evict_state(self, freed: Freed) -> bool:
+        """Evicts one Mamba state, and says whether there was one. A plain tree has none."""
         return False
 
-    def _is_candidate(self, node: Node) -> bool:
+    def _is_evictable_leaf(self, node: Node) -> bool:
+        """Says whether the node may be evicted whole. Rules: cache.locked-stays."""
         return node.locks == 0 and not node.children
 
-    def _remove(self, leaf: Node, freed: Tally) -> None:
+    def _remove(self, leaf: Node, freed: Freed) -> None:
         self._free_node(leaf, freed)
         freed.slots += len(leaf.slots)
         self._detach(leaf)
 
-    def _free_node(self, node: Node, freed: Tally) -> None:
+    def _free_node(self, node: Node, freed: Freed) -> None:
         self.token_to_kv_pool_allocator.free(as_tensor(node.slots))
 
     def _detach(self, leaf: Node) -> None:

@@ -13,6 +13,8 @@ from kvconform.reference.indices import as_tensor
 
 
 class TreeCache(Cache):
+    """The calls on requests that all trees share. They are written with a tree's own insert, match and locks."""
+
     @abstractmethod
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult: ...
 
@@ -20,9 +22,14 @@ class TreeCache(Cache):
     def insert(self, params: InsertParams) -> InsertResult: ...
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
+        """Gives the row's whole pages to the tree, and moves the request's lock down to where they end.
+
+        Rules: lifecycle.share, lifecycle.locked-prefix.
+        """
         self._cache_unfinished(req, chunked, state=None)
 
     def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
+        """Inserts or frees the request's slots up to that length, and releases its lock. Rules: lifecycle.release."""
         self._cache_finished(req, is_insert, kv_len_to_handle, state=None)
 
     def _cache_unfinished(self, req: Req, chunked: bool, state: Tensor | None) -> InsertResult:
@@ -74,7 +81,8 @@ class TreeCache(Cache):
 
     @staticmethod
     def _slots_down_to(node: Node) -> Tensor:
-        return as_tensor(slot for each in reversed(node.upward()) for slot in each.slots)
+        """Gives the slots of the whole prefix that ends with this node."""
+        return as_tensor(slot for each in reversed(node.path_to_root()) for slot in each.slots)
 
 
 def _key_of(req: Req, length: int) -> RadixKey:

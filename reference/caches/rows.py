@@ -6,27 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvconform.contract import IllegalCallError
 from kvconform.contract.allocators import Segment
 from kvconform.contract.caches.configs import DeadSideRule
 from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.contract.pools import ReqToTokenPool
-from kvconform.reference.preconditions import require
+from kvconform.reference.caches import preconditions
 
 
 def page_align_floor(length: int, page_size: int) -> int:
+    """Rounds a length down to whole pages. Rules: lifecycle.page-info."""
     return length - length % page_size
 
 
 def row_of(kv: ReqKv, req_to_token_pool: ReqToTokenPool | None) -> Tensor:
-    """A copy of the request's slots, up to its allocated length."""
-    if kv.req_pool_idx is None or req_to_token_pool is None:
-        raise IllegalCallError("the request holds no row")
+    """Gives a copy of the request's slots, up to its allocated length."""
+    preconditions.has_row(kv, req_to_token_pool)
+    assert req_to_token_pool is not None
     return req_to_token_pool.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len].long()
 
 
 def is_unified(allocator: Any) -> bool:
-    """Its two sides share one buffer, and page tables stand in for the mapping."""
+    """Says whether this is a unified allocator, which has page tables in place of a mapping."""
     return hasattr(allocator, "transfer_swa_pages")
 
 
@@ -41,6 +41,7 @@ def free_swa_out_of_window_slots(
     is_chunk_cache: bool = False,
     retain_floor: int | None = None,
 ) -> None:
+    """Frees the request's own window pages that lie before the window of position `pre_len`. Rules: lifecycle.slide."""
     kv = req.kv
     if kv.req_pool_idx is None:
         return
@@ -53,7 +54,7 @@ def free_swa_out_of_window_slots(
             limit = min(limit, retain_floor)
     start = max(kv.swa_evicted_seqlen, kv.cache_protected_len)
     end = max(start, page_align_floor(limit, page_size))
-    require(end <= kv.kv_committed_len, f"the window would start at {end}, past the computed part of the row")
+    preconditions.slide_window(kv, end)
 
     slots = row_of(kv, req_to_token_pool)[start:end]
     if start < end and is_unified(token_to_kv_pool_allocator):
@@ -66,7 +67,12 @@ def free_swa_out_of_window_slots(
 def free_kv_row_segments(
     allocator: Any, segments: Sequence[Segment], *, swa_evicted_seqlen: int, dead_side_rule: DeadSideRule = "joined"
 ) -> None:
-    """The *dead* side of a row lies before `swa_evicted_seqlen`, and has no window slots."""
+    """Frees pieces of one row: first their *dead* side, and then the rest.
+
+    The dead side lies before `swa_evicted_seqlen`, and has no window slots.
+
+    Rules: lifecycle.release, cache.free-order.
+    """
     dead, alive = [], []
     for slots, start in segments:
         cut = max(swa_evicted_seqlen - start, 0)
@@ -74,12 +80,19 @@ def free_kv_row_segments(
             dead.append((slots[:cut], start))
         if len(slots[cut:]):
             alive.append((slots[cut:], start + cut))
-    if dead and alive:
-        require(swa_evicted_seqlen % allocator.page_size == 0, f"swa_evicted_seqlen {swa_evicted_seqlen} splits a page")
-
-    if dead and dead_side_rule == "joined":
-        allocator.free_full(torch.cat([slots for slots, _ in dead]))
-    elif dead:
-        allocator.free_full_segments(dead)
+    preconditions.free_both_sides(dead, alive, swa_evicted_seqlen, allocator)
+    if dead:
+        free_dead_side = _free_joined if dead_side_rule == "joined" else _free_as_segments
+        free_dead_side(allocator, dead)
     if alive:
         allocator.free_segments(alive)
+
+
+def _free_joined(allocator: Any, dead: list[Segment]) -> None:
+    """Up to SGLang 0.5.19, where `dead_side_rule` is "joined", the dead pieces are freed as one list of slots."""
+    allocator.free_full(torch.cat([slots for slots, _ in dead]))
+
+
+def _free_as_segments(allocator: Any, dead: list[Segment]) -> None:
+    """From SGLang 0.5.23 on, where `dead_side_rule` is "segments", they are freed one after the other."""
+    allocator.free_full_segments(dead)

@@ -11,12 +11,16 @@ from kvconform.reference.compressor.layouts import window_of
 
 
 class DecodePlanner:
+    """The functions that make decode plans, with the config's options filled in."""
+
     def __init__(self, config: CompressorConfig) -> None:
         self.generate = partial(plans.CompressorDecodePlan.generate, c128_slot_rule=config.c128_slot_rule)
         self.generate_legacy = plans.CompressorDecodePlan.generate_legacy
 
 
 class PrefillPlanner:
+    """The functions that make prefill plans, with the config's options filled in."""
+
     def __init__(self, config: PrefillPlanConfig) -> None:
         self.generate = partial(
             plans.CompressorPrefillPlan.generate,
@@ -27,6 +31,8 @@ class PrefillPlanner:
 
 
 class Compressor:
+    """A state pool, the compress step, and the planners whose plans the step takes. Rules: compressor.state-pool."""
+
     def __init__(self, config: CompressStepConfig) -> None:
         self.CompressorDecodePlan = DecodePlanner(config)
         self.CompressorPrefillPlan = PrefillPlanner(config)

@@ -1,36 +1,35 @@
-"""Where a token's state lives."""
+"""The layouts of the state pool, which say in what slot a token is saved. Each reuses a *ring* of slots."""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from kvconform.contract.compressor import C128SlotRule
-from kvconform.reference.indices import as_list
-from kvconform.reference.preconditions import require, require_within
-
-INT32_MAX = 2**31 - 1
+from kvconform.reference.compressor import preconditions
+from kvconform.reference.indices import as_list, as_tensor
 
 
 def window_of(ratio: int) -> int:
-    """How many tokens go into one row. The windows of ratio 4 overlap."""
-    require(ratio in (4, 128), f"compress_ratio must be 4 or 128, not {ratio}")
+    """Gives the number of tokens that go into one row. The windows of ratio 4 overlap."""
+    preconditions.compress_ratio(ratio)
     return 8 if ratio == 4 else 128
 
 
 @dataclass(frozen=True)
 class RingPerRequest:
+    """A layout in which each request row has one ring."""
+
     ring_size: int
 
     def slots(self, row: int, positions: range) -> dict[int, int]:
-        require(row >= 0, f"request row {row} is negative")
-        require((row + 1) * self.ring_size - 1 <= INT32_MAX, f"the slots of request row {row} do not fit in int32")
+        """Gives the slot of each of these positions of a row. Rules: compressor.one-page, compressor.one-writer."""
+        preconditions.ring_of_row(row, self.ring_size)
         return {position: row * self.ring_size + position % self.ring_size for position in positions}
 
 
 @dataclass(frozen=True)
 class RingPerPage:
-    """Each page of the sliding-window pool has a ring."""
+    """A layout in which each page of the sliding-window pool has one ring."""
 
     req_to_token: Tensor
     full_to_state: Tensor
@@ -38,13 +37,10 @@ class RingPerPage:
     ring_size: int
 
     def slots(self, row: int, positions: range) -> dict[int, int]:
-        num_rows, width = self.req_to_token.shape
-        require_within([row], 0, num_rows - 1, "request row")
-        require(positions.stop <= width, f"seq_len {positions.stop} is more than req_to_token's {width} columns")
+        """Gives the slot of each of these positions of a row. Rules: compressor.one-page, compressor.one-writer."""
+        preconditions.table_entries(self.req_to_token, self.full_to_state, row, positions)
         full_slots = as_list(self.req_to_token[row, positions.start : positions.stop])
-        require_within(full_slots, 0, len(self.full_to_state) - 1, "full slot")
-        window_slots = as_list(self.full_to_state[torch.tensor(full_slots, dtype=torch.int64)])
-        require_within(window_slots, 0, INT32_MAX, "window slot")
+        window_slots = as_list(self.full_to_state[as_tensor(full_slots)])
         return {
             position: slot // self.swa_page_size * self.ring_size + slot % self.ring_size
             for position, slot in zip(positions, window_slots, strict=True)
@@ -62,17 +58,13 @@ def paged_layout(
     ring_size: int,
     c128_slot_rule: C128SlotRule | None,
 ) -> Layout:
-    window_of(ratio)
-    require(
-        ring_size > 0 and ring_size % ratio == 0,
-        f"ring_size {ring_size} is not a positive multiple of compress_ratio {ratio}",
-    )
-    require(
-        0 < swa_page_size <= INT32_MAX and swa_page_size % ring_size == 0,
-        f"swa_page_size {swa_page_size} is not a positive int32 multiple of ring_size {ring_size}",
-    )
-    require(c128_slot_rule in (None, "request_row", "tables"), f"unknown c128_slot_rule {c128_slot_rule!r}")
+    """Chooses the layout of a paged plan.
+
+    Ratio 4 always has a ring per page. At ratio 128 so has SGLang 0.5.14, where `c128_slot_rule` is "tables". Later
+    releases have a ring per request there.
+    """
+    preconditions.paged_layout(ratio, swa_page_size, ring_size, c128_slot_rule)
     if ratio == 128 and c128_slot_rule != "tables":
         return RingPerRequest(ring_size)
-    require(req_to_token.dim() == 2 and full_to_state.dim() == 1, "req_to_token must be 2-D and full_to_state 1-D")
+    preconditions.tables(req_to_token, full_to_state)
     return RingPerPage(req_to_token, full_to_state, swa_page_size, ring_size)

@@ -1,4 +1,4 @@
-"""The planners."""
+"""The planners, which say for a batch what tokens finish a row and what tokens are saved in the state pool."""
 
 from typing import Literal, NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.compressor import C128SlotRule, DecodePlan, PrefillPlan, WritePadRule
+from kvconform.reference.compressor import preconditions
 from kvconform.reference.compressor.entries import (
     INVALID_COMPRESS,
     INVALID_WRITE,
@@ -14,16 +15,16 @@ from kvconform.reference.compressor.entries import (
     WriteEntry,
     pack,
 )
-from kvconform.reference.compressor.layouts import INT32_MAX, Layout, RingPerRequest, paged_layout, window_of
+from kvconform.reference.compressor.layouts import Layout, RingPerRequest, paged_layout, window_of
 from kvconform.reference.indices import as_list
-from kvconform.reference.preconditions import require, require_same_length, require_within
 
 Mode = Literal["host", "graph", "device"]
-MAX_TOKENS = 65535  # `ragged_id` has 16 bits.
-MAX_REQUESTS_ON_DEVICE = 1024
+"""A prefill is planned on the host, on the host and padded for a CUDA graph, or on the device."""
 
 
 class CompressorDecodePlan(NamedTuple):
+    """The plan for a batch with one new token per request."""
+
     compress_ratio: int
     plan_d: Tensor
 
@@ -39,11 +40,16 @@ class CompressorDecodePlan(NamedTuple):
         *,
         c128_slot_rule: C128SlotRule | None = None,
     ) -> "CompressorDecodePlan":
+        """Plans a decode in the paged layout. Rules: compressor.decode-entry."""
         layout = paged_layout(compress_ratio, req_to_token, full_to_state, swa_page_size, ring_size, c128_slot_rule)
         return _plan_decode(compress_ratio, layout, req_pool_indices, seq_lens)
 
     @staticmethod
     def generate_legacy(compress_ratio: int, req_pool_indices: Tensor, seq_lens: Tensor) -> "CompressorDecodePlan":
+        """Plans a decode in the legacy layout, which has one window of slots per request.
+
+        Rules: compressor.decode-entry.
+        """
         return _plan_decode(compress_ratio, RingPerRequest(window_of(compress_ratio)), req_pool_indices, seq_lens)
 
     @property
@@ -51,18 +57,14 @@ class CompressorDecodePlan(NamedTuple):
         return True
 
     def copy_(self, other: DecodePlan) -> None:
-        require(
-            (self.compress_ratio, self.plan_d.shape) == (other.compress_ratio, other.plan_d.shape),
-            "the plans differ in ratio or size",
-        )
+        """Overwrites this plan in place with another of the same ratio and size, as a CUDA graph needs."""
+        preconditions.copy_decode_plan(self, other)
         self.plan_d.copy_(other.plan_d)
 
 
 def _plan_decode(ratio: int, layout: Layout, req_pool_indices: Tensor, seq_lens: Tensor) -> CompressorDecodePlan:
     rows, lengths = as_list(req_pool_indices), as_list(seq_lens)
-    require_same_length(req_pool_indices=rows, seq_lens=lengths)
-    require(len(rows) > 0, "the batch is empty")
-    require_within(lengths, 1, INT32_MAX, "seq_len")
+    preconditions.decode_batch(rows, lengths)
     entries = []
     for row, seq_len in zip(rows, lengths, strict=True):
         position = seq_len - 1
@@ -73,6 +75,11 @@ def _plan_decode(ratio: int, layout: Layout, req_pool_indices: Tensor, seq_lens:
 
 
 class CompressorPrefillPlan(NamedTuple):
+    """The plan for a batch with any number of new tokens.
+
+    `plan_c` has its compress entries, and `plan_w` its writes.
+    """
+
     compress_ratio: int
     plan_c: Tensor
     plan_w: Tensor
@@ -95,12 +102,13 @@ class CompressorPrefillPlan(NamedTuple):
         c128_slot_rule: C128SlotRule | None = None,
         write_pad_rule: WritePadRule | None = None,
     ) -> "CompressorPrefillPlan":
+        """Plans a prefill in the paged layout. Rules: compressor.compress-entry, compressor.write-entry."""
         layout = paged_layout(compress_ratio, req_to_token, full_to_state, swa_page_size, ring_size, c128_slot_rule)
         mode: Mode = "device" if on_device or not seq_lens.is_cpu else "graph" if use_cuda_graph else "host"
         requests = _read_batch(req_pool_indices, seq_lens, extend_lens, num_q_tokens, mode)
         pad = _write_pad(compress_ratio, ring_size, mode, write_pad_rule)
-        compress, write = _walk(compress_ratio, layout, requests, swa_page_size, pad)
-        return _finish(compress_ratio, compress, write, num_q_tokens, mode, req_pool_indices.device)
+        compress, write = _list_entries(compress_ratio, layout, requests, swa_page_size, pad)
+        return _pack_plan(compress_ratio, compress, write, num_q_tokens, mode, req_pool_indices.device)
 
     @staticmethod
     def generate_legacy(
@@ -112,20 +120,24 @@ class CompressorPrefillPlan(NamedTuple):
         device: torch.device,
         use_cuda_graph: bool = False,
     ) -> "CompressorPrefillPlan":
+        """Plans a prefill in the legacy layout, which has one window of slots per request.
+
+        Rules: compressor.compress-entry, compressor.write-entry.
+        """
         layout = RingPerRequest(window_of(compress_ratio))
-        require(seq_lens.is_cpu and extend_lens.is_cpu, "the legacy layout needs its lengths on the CPU")
+        preconditions.legacy_lengths(seq_lens, extend_lens)
         mode: Mode = "graph" if use_cuda_graph else "host"
         requests = _read_batch(req_pool_indices, seq_lens, extend_lens, num_q_tokens, mode)
-        compress, write = _walk(compress_ratio, layout, requests, swa_page_size=None, pad=0)
-        return _finish(compress_ratio, compress, write, num_q_tokens, mode, device)
+        compress, write = _list_entries(compress_ratio, layout, requests, swa_page_size=None, pad=0)
+        return _pack_plan(compress_ratio, compress, write, num_q_tokens, mode, device)
 
     @property
     def is_decode(self) -> bool:
         return False
 
     def copy_(self, other: PrefillPlan) -> None:
-        mine, theirs = ((plan.compress_ratio, plan.plan_c.shape, plan.plan_w.shape) for plan in (self, other))
-        require(mine == theirs, "the plans differ in ratio or size")
+        """Overwrites this plan in place with another of the same ratio and size, as a CUDA graph needs."""
+        preconditions.copy_prefill_plan(self, other)
         self.plan_c.copy_(other.plan_c)
         self.plan_w.copy_(other.plan_w)
 
@@ -140,35 +152,36 @@ def _read_batch(
     req_pool_indices: Tensor, seq_lens: Tensor, extend_lens: Tensor, num_q_tokens: int, mode: Mode
 ) -> list[_Request]:
     rows, lengths, extends = as_list(req_pool_indices), as_list(seq_lens), as_list(extend_lens)
-    require_same_length(req_pool_indices=rows, seq_lens=lengths, extend_lens=extends)
-    require(len(rows) > 0, "the batch is empty")
-    require_within(lengths, 0, INT32_MAX, "seq_len")
-    for seq_len, extend_len in zip(lengths, extends, strict=True):
-        # In device mode, a request that only pads the batch may have no new token.
-        require_within([extend_len], 0 if mode == "device" else 1, seq_len, "extend_len")
-    require_within([num_q_tokens], len(rows), MAX_TOKENS, "num_q_tokens")
-    if mode == "device":
-        require_within([len(rows)], 1, MAX_REQUESTS_ON_DEVICE, "batch size")
-        require(num_q_tokens >= sum(extends), f"num_q_tokens {num_q_tokens} is less than the {sum(extends)} new tokens")
-    else:
-        require(num_q_tokens == sum(extends), f"num_q_tokens {num_q_tokens} is not the {sum(extends)} new tokens")
+    preconditions.prefill_batch(rows, lengths, extends, num_q_tokens, mode)
     return [_Request(*request) for request in zip(rows, lengths, extends, strict=True)]
 
 
 def _write_pad(ratio: int, ring_size: int, mode: Mode, rule: WritePadRule | None) -> int:
-    """So many of a request's last tokens are saved in any case, so that rejected draft tokens can be rolled back."""
-    require(rule in (None, "ring", "four_on_device"), f"unknown write_pad_rule {rule!r}")
-    if ring_size <= window_of(ratio):
+    """Counts a request's last tokens that are saved in any case, so that rejected drafts can be rolled back."""
+    preconditions.write_pad_rule(rule)
+    spare_slots = ring_size - window_of(ratio)
+    if spare_slots <= 0:
         return 0
-    if rule == "four_on_device":
-        return 4 if mode == "device" else 0
-    return ring_size - window_of(ratio) + 2
+    return _pad_of_four(mode) if rule == "four_on_device" else _pad_of_ring(spare_slots)
 
 
-def _walk(
+def _pad_of_four(mode: Mode) -> int:
+    """In SGLang 0.5.14, where `write_pad_rule` is "four_on_device", only device mode has a pad."""
+    return 4 if mode == "device" else 0
+
+
+def _pad_of_ring(spare_slots: int) -> int:
+    """In later releases, where `write_pad_rule` is "ring", every mode saves all that the ring can roll back."""
+    return spare_slots + 2
+
+
+def _list_entries(
     ratio: int, layout: Layout, requests: list[_Request], swa_page_size: int | None, pad: int
 ) -> tuple[list[CompressEntry], list[WriteEntry]]:
-    """`swa_page_size` is None for the legacy layout."""
+    """Goes through the new tokens one by one, and lists their entries. The legacy layout has no `swa_page_size`.
+
+    Rules: compressor.every-row, compressor.continues.
+    """
     window = window_of(ratio)
     compress, write = [], []
     ragged_id = 0
@@ -193,7 +206,7 @@ def _walk(
     return compress, write
 
 
-def _finish(
+def _pack_plan(
     ratio: int,
     compress: list[CompressEntry],
     write: list[WriteEntry],
@@ -201,6 +214,7 @@ def _finish(
     mode: Mode,
     device: torch.device,
 ) -> CompressorPrefillPlan:
+    """Makes the plan's tensors. Except in host mode, invalid entries fill them up. Rules: compressor.padding."""
     if mode != "host":
         compress = compress + [INVALID_COMPRESS] * (num_q_tokens - len(compress))
         write = write + [INVALID_WRITE] * (num_q_tokens - len(write))

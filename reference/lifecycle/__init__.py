@@ -52,6 +52,8 @@ __all__ = [
 
 
 class Lifecycle:
+    """A cache with its allocator, request table and KV pool, and the lifecycle's functions as its methods."""
+
     def __init__(self, config: LifecycleConfig, create: Callable[..., Any], kvcache: Any = None) -> None:
         if kvcache is None and not config.unified:
             kvcache = create(config.pool())

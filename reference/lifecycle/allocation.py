@@ -1,29 +1,33 @@
-"""How a request comes by its prefix, its row and its slots."""
+"""How a request gets its prefix, its row and its slots."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import EvictParams, MatchPrefixParams, RadixKey
 from kvconform.contract.caches.requests import OutOfSlotsError, Req, ReqKv
 from kvconform.reference.caches.rows import row_of
 from kvconform.reference.indices import as_tensor
-from kvconform.reference.preconditions import require, require_same_length, require_within
+from kvconform.reference.lifecycle import preconditions
 
 MAMBA_STATE_PER_REQ_PREFIX_CACHE = 3
-"""The states to make room for: the running one and two tracking slots."""
+"""An extend makes room for so many states for each request: its running state and two tracking slots."""
 MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY = 2
 MAMBA_STATE_PER_REQ_NO_CACHE = 1
 
 
 def available_and_evictable_str(tree_cache: Any) -> str:
+    """Gives one line of sizes for an out-of-memory message."""
     return str(tree_cache.available_and_evictable_str())
 
 
 def evict_from_tree_cache(tree_cache: Any, num_tokens: int) -> None:
+    """Evicts what the full pool and the window pool each lack of `num_tokens` free slots.
+
+    Rules: lifecycle.make-room.
+    """
     if tree_cache is None or tree_cache.is_chunk_cache():
         return
     allocator = tree_cache.token_to_kv_pool_allocator
@@ -37,7 +41,11 @@ def evict_from_tree_cache(tree_cache: Any, num_tokens: int) -> None:
 
 
 def admit(req: Req, tree_cache: Any) -> Tensor:
-    require(req.lock is None and req.kv.req_pool_idx is None, "the request is admitted already")
+    """Matches all tokens but the last, locks the match, and gives its slots.
+
+    Rules: lifecycle.admit, lifecycle.locked-prefix.
+    """
+    preconditions.admit(req)
     # The last token is always computed, since sampling needs its output.
     key = RadixKey([*req.origin_input_ids, *req.output_ids][:-1], req.extra_key, cache_salt=req.cache_salt)
     match = tree_cache.match_prefix(MatchPrefixParams(key, cow_mamba=tree_cache.supports_mamba(), req=req))
@@ -50,22 +58,28 @@ def admit(req: Req, tree_cache: Any) -> Tensor:
 
 
 def alloc_for_extend(reqs: Sequence[Req], seq_lens: Sequence[int], tree_cache: Any) -> Tensor:
+    """Grows each row from its prefix to its length, commits it, and gives the new slots.
+
+    If there is no room even after eviction, it gives back what it took and raises OutOfSlotsError.
+
+    Rules: lifecycle.grow, lifecycle.reads-back.
+    """
     table = tree_cache.req_to_token_pool
-    _require_batch(reqs, seq_lens, table)
-    prefixes = [_prefix_of(req, seq_len) for req, seq_len in zip(reqs, seq_lens, strict=True)]
+    preconditions.extend(reqs, seq_lens, table)
+    prefixes = [cast(Tensor, req.prefix_indices) for req in reqs]
     before = [ReqKv(**vars(req.kv)) for req in reqs]
     try:
         _alloc_rows_and_states(reqs, tree_cache)
         slots = _alloc_slots(prefixes, seq_lens, tree_cache)
     except OutOfSlotsError:
         for req, kv in zip(reqs, before, strict=True):
-            _give_back(req, kv, table)
+            _undo_allocation(req, kv, table)
             req.extend_refused = True
         raise
     for req, prefix in zip(reqs, prefixes, strict=True):
         if req.kv.kv_allocated_len == 0:  # A row that is in use holds its prefix already.
             _append(req, prefix, table)
-    _deal_out(reqs, seq_lens, slots, table)
+    _append_to_rows(reqs, seq_lens, slots, table)
     for req, seq_len in zip(reqs, seq_lens, strict=True):
         req.kv.kv_committed_len = req.fill_len = seq_len
         req.extend_refused = False
@@ -73,18 +87,19 @@ def alloc_for_extend(reqs: Sequence[Req], seq_lens: Sequence[int], tree_cache: A
 
 
 def alloc_for_decode(reqs: Sequence[Req], tree_cache: Any) -> Tensor:
+    """Grows each row by one slot, commits it, and gives the new slots. Rules: lifecycle.grow."""
     allocator, table = tree_cache.token_to_kv_pool_allocator, tree_cache.req_to_token_pool
     seq_lens = [req.kv.kv_committed_len + 1 for req in reqs]
-    _require_batch(reqs, seq_lens, table)
-    require(all(req.kv.req_pool_idx is not None for req in reqs), "a request holds no row")
-    require(all(req.kv.kv_committed_len == req.kv.kv_allocated_len for req in reqs), "a request has spare slots")
+    preconditions.decode(reqs, seq_lens, table)
 
     evict_from_tree_cache(tree_cache, allocator.page_size * len(reqs))
     rows, lengths = torch.tensor([req.kv.req_pool_idx for req in reqs]), as_tensor(seq_lens)
     if allocator.page_size == 1:
-        slots = _granted(allocator.alloc(len(reqs)), tree_cache)
+        slots = _slots_or_error(allocator.alloc(len(reqs)), tree_cache)
     else:
-        slots = _granted(allocator.alloc_decode(lengths, lengths, table.get_last_loc(rows, lengths - 1)), tree_cache)
+        slots = _slots_or_error(
+            allocator.alloc_decode(lengths, lengths, table.get_last_loc(rows, lengths - 1)), tree_cache
+        )
     table.write((rows, lengths - 1), slots)
     for req, seq_len in zip(reqs, seq_lens, strict=True):
         req.kv.kv_committed_len = req.kv.kv_allocated_len = seq_len
@@ -92,41 +107,27 @@ def alloc_for_decode(reqs: Sequence[Req], tree_cache: Any) -> Tensor:
 
 
 def alloc_for_spec_decode(reqs: Sequence[Req], reserve_lens: Sequence[int], tree_cache: Any) -> Tensor:
+    """Grows each row to at least its length, and commits nothing. Rules: lifecycle.grow."""
     table = tree_cache.req_to_token_pool
-    _require_batch(reqs, reserve_lens, table)
+    preconditions.batch(reqs, reserve_lens, table)
     rows = [row_of(req.kv, table) for req in reqs]
     seq_lens = [max(len(row), length) for row, length in zip(rows, reserve_lens, strict=True)]
     if seq_lens == [len(row) for row in rows]:
         return as_tensor([])
     slots = _alloc_slots(rows, seq_lens, tree_cache)
-    _deal_out(reqs, seq_lens, slots, table)
+    _append_to_rows(reqs, seq_lens, slots, table)
     return slots
 
 
 def check_decode_mem(reqs: Sequence[Req], tree_cache: Any) -> bool:
+    """Evicts for a page per request whose last page is full, and says whether that much is free.
+
+    Rules: lifecycle.make-room.
+    """
     allocator = tree_cache.token_to_kv_pool_allocator
     needed = sum(allocator.page_size for req in reqs if req.kv.kv_committed_len % allocator.page_size == 0)
     evict_from_tree_cache(tree_cache, needed)
     return bool(allocator.available_size() >= needed)
-
-
-def _require_batch(reqs: Sequence[Req], lengths: Sequence[int], table: Any) -> None:
-    require(len(reqs) > 0, "a batch needs at least one request")
-    require(len({id(req) for req in reqs}) == len(reqs), "a request is named twice")
-    require_same_length(reqs=[id(req) for req in reqs], lengths=list(lengths))
-    require_within(lengths, 0, table.max_context_len, "length")
-
-
-def _prefix_of(req: Req, seq_len: int) -> Tensor:
-    if req.prefix_indices is None:
-        raise IllegalCallError("the request is not admitted")
-    prefix_len = len(req.prefix_indices)
-    require(
-        req.kv.req_pool_idx is None or prefix_len == req.kv.kv_allocated_len,
-        "the row reaches past the prefix: call maybe_cache_unfinished_req between extends",
-    )
-    require_within([seq_len], prefix_len, len(req.origin_input_ids) + len(req.output_ids), "length")
-    return req.prefix_indices
 
 
 def _alloc_rows_and_states(reqs: Sequence[Req], tree_cache: Any) -> None:
@@ -145,8 +146,8 @@ def _alloc_rows_and_states(reqs: Sequence[Req], tree_cache: Any) -> None:
         raise OutOfSlotsError(f"too few request rows or states for a batch of {len(reqs)}")
 
 
-def _give_back(req: Req, before: ReqKv, table: Any) -> None:
-    """Frees what the request has gained: its state slot, its tracking slots, its row."""
+def _undo_allocation(req: Req, before: ReqKv, table: Any) -> None:
+    """Frees whichever of a state slot, tracking slots and a row the request has gained since `before`."""
     kv = req.kv
     if before.mamba_pool_idx is None and kv.mamba_pool_idx is not None:
         table.free_mamba_cache(req)
@@ -158,27 +159,28 @@ def _give_back(req: Req, before: ReqKv, table: Any) -> None:
 
 
 def _alloc_slots(rows: list[Tensor], seq_lens: Sequence[int], tree_cache: Any) -> Tensor:
+    """Makes room, and takes the slots that grow each row to its length. It allows for a spare page per row."""
     allocator, prefix_lens = tree_cache.token_to_kv_pool_allocator, [len(row) for row in rows]
     num_tokens = sum(seq_lens) - sum(prefix_lens)
     if allocator.page_size == 1:
         evict_from_tree_cache(tree_cache, num_tokens)
-        return _granted(allocator.alloc(num_tokens), tree_cache)
+        return _slots_or_error(allocator.alloc(num_tokens), tree_cache)
     evict_from_tree_cache(tree_cache, num_tokens + allocator.page_size * len(rows))
     lengths = as_tensor(prefix_lens), as_tensor(prefix_lens), as_tensor(seq_lens), as_tensor(seq_lens)
-    return _granted(allocator.alloc_extend(*lengths, as_tensor(map(_last_slot, rows)), num_tokens), tree_cache)
+    return _slots_or_error(allocator.alloc_extend(*lengths, as_tensor(map(_last_slot, rows)), num_tokens), tree_cache)
 
 
 def _last_slot(row: Tensor) -> int:
     return int(row[-1]) if len(row) else -1
 
 
-def _granted(slots: Tensor | None, tree_cache: Any) -> Tensor:
+def _slots_or_error(slots: Tensor | None, tree_cache: Any) -> Tensor:
     if slots is None:
         raise OutOfSlotsError(f"too few slots ({available_and_evictable_str(tree_cache)})")
     return slots
 
 
-def _deal_out(reqs: Sequence[Req], seq_lens: Sequence[int], slots: Tensor, table: Any) -> None:
+def _append_to_rows(reqs: Sequence[Req], seq_lens: Sequence[int], slots: Tensor, table: Any) -> None:
     for req, seq_len in zip(reqs, seq_lens, strict=True):
         count = seq_len - req.kv.kv_allocated_len
         _append(req, slots[:count], table)

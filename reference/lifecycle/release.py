@@ -9,19 +9,25 @@ from torch import Tensor
 from kvconform.contract.caches.requests import Req
 from kvconform.reference.caches.rows import row_of
 from kvconform.reference.indices import as_list
-from kvconform.reference.preconditions import require
+from kvconform.reference.lifecycle import preconditions
 
 
 def kv_to_page_indices(kv_indices: Tensor, page_size: int) -> NDArray[np.integer[Any]]:
+    """Gives the pages of a row, the last of which may be partly filled. Rules: lifecycle.page-info."""
     pages = [slot // page_size for slot in as_list(kv_indices)[::page_size]]
     return np.array(pages, dtype=kv_indices.numpy().dtype)
 
 
 def kv_to_page_num(num_kv_indices: int, page_size: int) -> int:
+    """Counts the pages of a row of so many slots. Rules: lifecycle.page-info."""
     return len(range(0, num_kv_indices, page_size))
 
 
 def maybe_cache_unfinished_req(req: Req, tree_cache: Any, *, chunked: bool = False) -> None:
+    """Makes the row the prefix of the next extend, and shares it unless the request skips the tree.
+
+    Rules: lifecycle.share.
+    """
     row = row_of(req.kv, tree_cache.req_to_token_pool)
     if req.skip_radix_cache_insert:  # The next chunk must still start where this one ended.
         req.prefix_indices = row[: req.fill_len]
@@ -30,15 +36,19 @@ def maybe_cache_unfinished_req(req: Req, tree_cache: Any, *, chunked: bool = Fal
 
 
 def release_kv_cache(req: Req, tree_cache: Any, is_insert: bool = True) -> None:
+    """Gives up the request's slots, lock, states and row. With `is_insert` the tree keeps what it can.
+
+    Rules: lifecycle.release.
+    """
+    preconditions.release(req, tree_cache)
     if req.kv.req_pool_idx is None:
-        _release_before_any_kv(req, tree_cache)
+        _release_without_row(req, tree_cache)
     else:
         _release_row(req, tree_cache, is_insert and not req.skip_radix_cache_insert)
     req.prefix_indices, req.extend_refused = None, False
 
 
-def _release_before_any_kv(req: Req, tree_cache: Any) -> None:
-    require(tree_cache.supports_mamba() or req.extend_refused, "the request holds no row")
+def _release_without_row(req: Req, tree_cache: Any) -> None:
     if req.lock is not None:
         tree_cache.dec_lock_ref(req.last_node, req.lock.to_dec_params())
         req.lock = None
@@ -49,10 +59,6 @@ def _release_before_any_kv(req: Req, tree_cache: Any) -> None:
 
 def _release_row(req: Req, tree_cache: Any, is_insert: bool) -> None:
     kv, config, table = req.kv, tree_cache.config, tree_cache.req_to_token_pool
-    require(
-        kv.kv_allocated_len == kv.kv_committed_len or config.speculative or config.strip_thinking_cache,
-        f"{kv.kv_allocated_len} slots are allocated and {kv.kv_committed_len} committed, with no speculation",
-    )
     length = kv.kv_committed_len
     if config.strip_thinking_cache and req.reasoning_tokens > 0:
         length = min(length, len(req.origin_input_ids))

@@ -1,4 +1,7 @@
-"""A retracted request may save what has been computed: every token but its last."""
+"""How a retracted request saves and restores what has been computed for it: every token but its last.
+
+With the backend "cpu_tensor" the request keeps the copy. With "host_pool" the cache keeps it, in its host pool.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +10,12 @@ from torch import Tensor
 from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import HostRetraction
 from kvconform.reference.caches.rows import row_of
-from kvconform.reference.preconditions import require
+from kvconform.reference.lifecycle import preconditions
 
 
 class CpuBackup(NamedTuple):
+    """A backup of the backend "cpu_tensor": snapshots of `length` slots, and of the Mamba state if there is one."""
+
     length: int
     kv: Any
     state: Any
@@ -19,12 +24,13 @@ class CpuBackup(NamedTuple):
 def retraction_backup(
     req: Req, tree_cache: Any, req_to_token_pool: Any, token_to_kv_pool_allocator: Any, backend: str
 ) -> bool:
+    """Saves the request's KV and its state, and says whether there was room. Rules: lifecycle.retraction."""
     host = _host_tier(tree_cache, backend)
     if host is not None and _saved_len(req) == 0:
         return True
     slots, state = _saved_slots(req, req_to_token_pool), req.kv.mamba_pool_idx
     if host is not None:
-        require(req.kv.retraction_backup is None, "the request has a backup already")
+        preconditions.host_backup(req)
         req.kv.retraction_backup = host.retraction_backup(req)
         return req.kv.retraction_backup is not None
     req.kv.retraction_backup = CpuBackup(
@@ -38,15 +44,16 @@ def retraction_backup(
 def retraction_restore(
     req: Req, tree_cache: Any, req_to_token_pool: Any, token_to_kv_pool_allocator: Any, backend: str
 ) -> None:
+    """Writes the backup to the request's present slots, and forgets it. Rules: lifecycle.retraction."""
     host, backup = _host_tier(tree_cache, backend), req.kv.retraction_backup
     if host is not None and _saved_len(req) == 0:
         return
-    require(backup is not None and isinstance(backup, CpuBackup) == (host is None), f"there is no {backend} backup")
+    preconditions.restore(_backend_of(backup), backend)
     slots, state = _saved_slots(req, req_to_token_pool), req.kv.mamba_pool_idx
     if host is not None:
         host.retraction_restore(req, backup)
     else:
-        require(backup.length == len(slots), f"the backup has {backup.length} positions, not {len(slots)}")
+        preconditions.restore_length(backup.length, len(slots))
         token_to_kv_pool_allocator.load_cpu_copy(backup.kv, slots)
         if state is not None:
             req_to_token_pool.mamba_pool.load_cpu_copy(backup.state, state.reshape(1))
@@ -55,18 +62,24 @@ def retraction_restore(
 
 
 def retraction_discard(req: Req, tree_cache: Any, backend: str) -> None:
+    """Forgets the request's backup, if it has one, and frees its host slots. Rules: retraction.host-slots."""
     host, backup = _host_tier(tree_cache, backend), req.kv.retraction_backup
-    require(backup is None or isinstance(backup, CpuBackup) == (host is None), f"the backup is not of {backend}")
+    preconditions.discard(_backend_of(backup), backend)
     if host is not None and backup is not None:
         host.retraction_discard(backup)
     req.kv.retraction_backup = None
 
 
 def _host_tier(tree_cache: Any, backend: str) -> HostRetraction | None:
-    """The cache that keeps the backup, or None if the request does."""
-    require(backend in ("cpu_tensor", "host_pool"), f"unknown backend {backend!r}; there are cpu_tensor, host_pool")
-    require(backend == "cpu_tensor" or hasattr(tree_cache, "retraction_backup"), "host_pool needs a tiered cache")
+    """Gives the cache if it keeps this backend's backups, and None if the request does."""
+    preconditions.retraction_backend(tree_cache, backend)
     return tree_cache if backend == "host_pool" else None
+
+
+def _backend_of(backup: Any) -> str | None:
+    if backup is None:
+        return None
+    return "cpu_tensor" if isinstance(backup, CpuBackup) else "host_pool"
 
 
 def _saved_len(req: Req) -> int:
@@ -75,5 +88,5 @@ def _saved_len(req: Req) -> int:
 
 def _saved_slots(req: Req, table: Any) -> Tensor:
     row, length = row_of(req.kv, table), _saved_len(req)
-    require(length <= req.kv.kv_committed_len, f"only {req.kv.kv_committed_len} of {length} positions are committed")
+    preconditions.committed(req, length)
     return row[:length]

@@ -1,4 +1,4 @@
-"""What the slots hold."""
+"""The pools, which hold each slot's KV data, and the request tables, which hold each request's slots."""
 
 from kvconform.reference.pools.dsa import DsaPool
 from kvconform.reference.pools.dsv4 import Dsv4Pool

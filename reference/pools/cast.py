@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.pools import Scale
-from kvconform.reference.preconditions import require
+from kvconform.reference.pools import preconditions
 
 
 class Format(NamedTuple):
+    """The facts about a floating-point dtype that rounding to it needs."""
+
     mantissa_bits: int
     least_exponent: int  # Of the smallest normal number. Below it, the spacing stays the same.
     largest: float
@@ -33,24 +35,25 @@ FORMATS = {
 
 
 def as_bits(values: Tensor) -> Tensor:
-    """The same memory as signed integers, so that copies keep every bit."""
+    """Views the same memory as signed integers, so that copies keep every bit."""
     return values.view(FORMATS[values.dtype].bits_dtype)
 
 
 def cast(values: Tensor, dtype: torch.dtype, scale: Scale = None) -> Tensor:
-    """Values that already have `dtype` are kept as they are, and the scale is ignored.
+    """Converts values to `dtype`. Values that have it already are kept as they are, and the scale is ignored.
 
-    Otherwise they are divided by the scale in float32 and rounded back to their own dtype, then rounded to
-    `dtype`. A NaN becomes that dtype's one NaN above. Every result has the sign of its input.
+    Others are divided by the scale in float32 and rounded back to their own dtype, then rounded to `dtype`. A NaN
+    becomes the one NaN that `FORMATS` gives for `dtype`. Every result has the sign of its input.
+
+    Rules: pool.cast, pool.cast-nan, pool.store.
     """
-    for used in (values.dtype, dtype):
-        require(used in FORMATS, f"{used} is not a dtype of KV rows")
+    preconditions.cast(values.dtype, dtype)
     if values.dtype == dtype:
         return values
     magnitude = values.double().abs()
     if scale is not None:
         divisor = _round(torch.tensor(float(scale), dtype=torch.float64), torch.float32)
-        require(0 < float(divisor) < math.inf, f"scale {float(scale)} is not a finite, positive float32")
+        preconditions.scale(float(scale), float(divisor))
         magnitude = _round(_round(magnitude / divisor, torch.float32), values.dtype)
 
     target = FORMATS[dtype]
@@ -61,7 +64,7 @@ def cast(values: Tensor, dtype: torch.dtype, scale: Scale = None) -> Tensor:
 
 
 def _round(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
-    """To the nearest value of `dtype`, ties to even."""
+    """Rounds float64 magnitudes to the nearest value of `dtype`, ties to even. Rules: pool.cast-overflow."""
     target = FORMATS[dtype]
     exponent = (torch.frexp(magnitude).exponent - 1).clamp(min=target.least_exponent)
     spacing = 2.0 ** (exponent - target.mantissa_bits).double()

@@ -9,11 +9,15 @@ from torch import Tensor
 from kvconform.contract.pools import KvPool
 from kvconform.contract.pools.host import HostConfig, HostMhaConfig
 from kvconform.reference.indices import as_list, as_tensor
-from kvconform.reference.pools.slots import sources, targets
-from kvconform.reference.preconditions import require, require_distinct, require_same_length, require_within
+from kvconform.reference.pools import preconditions
 
 
 class HostPool:
+    """A pool in host memory that holds copies of a device pool's rows, and hands out its own slots.
+
+    Rules: pool.sizes.
+    """
+
     def __init__(self, config: HostConfig, create: Callable[..., KvPool], device_pool: KvPool | None = None) -> None:
         self.device_pool = pool = device_pool or create(*config.parts())
         self.page_size = config.page_size
@@ -58,7 +62,7 @@ class HostPool:
         return self._buffers[-1]
 
     def _row(self, buffer: Tensor, layer: int, slot: int) -> Tensor:
-        """A `[heads, dim]` view."""
+        """Gives a `[heads, dim]` view of the place that the layout has for one slot of one layer."""
         page, offset = divmod(slot, self.page_size)
         match self.layout:
             case "layer_first":
@@ -70,10 +74,9 @@ class HostPool:
         return buffer[page, layer, offset]
 
     def _page(self, index: int) -> list[Tensor]:
-        """A view of the page in each buffer."""
-        require_within([index], 0, self.size - 1, "host slot")
-        page, offset = divmod(index, self.page_size)
-        require(offset == 0, f"host slot {index} does not start a page")
+        """Gives a view, in each buffer, of the page that starts at slot `index`."""
+        preconditions.host_page(self, index)
+        page = index // self.page_size
         match self.layout:
             case "layer_first":
                 return [buffer[:, index : index + self.page_size] for buffer in self._buffers]
@@ -82,14 +85,17 @@ class HostPool:
         return [buffer[page : page + 1] for buffer in self._buffers]
 
     def clear(self) -> None:
+        """Frees every slot, in ascending order. The bytes stay. Rules: host.order."""
         self._free = list(range(self.size))
         self._allocated: set[int] = set()
 
     def available_size(self) -> int:
+        """Counts the free slots. Rules: host.order."""
         return len(self._free)
 
     def alloc(self, need_size: int) -> Tensor | None:
-        require(need_size >= 0 and need_size % self.page_size == 0, f"{need_size} slots are not whole pages")
+        """Takes slots from the front of the queue, or gives None if there are too few. Rules: host.order."""
+        preconditions.host_alloc(need_size, self.page_size)
         if need_size > len(self._free):
             return None
         slots, self._free = self._free[:need_size], self._free[need_size:]
@@ -97,10 +103,9 @@ class HostPool:
         return as_tensor(slots)
 
     def free(self, indices: Tensor) -> int:
+        """Puts the slots at the back of the queue, and gives their number. Rules: host.order."""
         slots = as_list(indices)
-        require_distinct(slots, "host slot")
-        for slot in slots:
-            require(slot in self._allocated, f"host slot {slot} is not allocated")
+        preconditions.host_free(slots, self._allocated)
         self._allocated.difference_update(slots)
         self._free += slots
         return len(slots)
@@ -108,8 +113,9 @@ class HostPool:
     def backup_from_device_all_layer(
         self, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor, io_backend: str = "kernel"
     ) -> None:
-        pairs = self._pairs(device_pool, host_indices, device_indices)
-        require_distinct(as_list(host_indices), "host slot")
+        """Copies each device slot to its host slot, in every layer. Rules: host.backup."""
+        preconditions.host_backup(self, device_pool, host_indices, device_indices)
+        pairs = list(zip(as_list(host_indices), as_list(device_indices), strict=True))
         for buffer, device_layers in zip(self._buffers, self._mirrored, strict=True):
             for layer, rows in enumerate(device_layers):
                 for host_slot, device_slot in pairs:
@@ -123,38 +129,30 @@ class HostPool:
         layer_id: int,
         io_backend: str = "kernel",
     ) -> None:
-        pairs = self._pairs(device_pool, host_indices, device_indices)
-        targets(device_indices, device_pool.size + self.page_size)
-        require_within([layer_id], 0, self.layer_num - 1, "layer number")
+        """Copies each host slot to its device slot, in one layer. Rules: host.load, pool.padding."""
+        preconditions.host_load(self, device_pool, host_indices, device_indices, layer_id)
+        pairs = list(zip(as_list(host_indices), as_list(device_indices), strict=True))
         for buffer, device_layers in zip(self._buffers, self._mirrored, strict=True):
             for host_slot, device_slot in pairs:
                 if device_slot != 0:
                     device_layers[layer_id][device_slot] = self._row(buffer, layer_id, host_slot)
 
-    def _pairs(self, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor) -> list[tuple[int, int]]:
-        require(device_pool is self.device_pool, "the host pool was built for another device pool")
-        host_slots = as_list(host_indices)
-        require_within(host_slots, 0, self.size - 1, "host slot")
-        device_slots = sources(device_indices, device_pool.size + self.page_size)
-        require_same_length(host_indices=host_slots, device_indices=device_slots)
-        return list(zip(host_slots, device_slots, strict=True))
-
     def get_data_page(self, index: int, flat: bool = True) -> Tensor:
+        """Copies the page that starts at slot `index`, buffer after buffer. Rules: host.flat-page."""
         parts = self._page(index)
         if flat:
             return torch.cat([part.flatten() for part in parts])
-        require(len({part.shape for part in parts}) == 1, "buffers of different widths have flat pages only")
+        preconditions.stacked_page(parts)
         return torch.stack(parts) if len(parts) > 1 else parts[0].clone()
 
     def get_dummy_flat_data_page(self) -> Tensor:
+        """Gives a flat page of zeros. Rules: host.flat-page."""
         return torch.zeros_like(self.get_data_page(0))
 
     def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None:
+        """Writes a flat page to the page that starts at slot `index`. Rules: host.flat-page."""
         parts = self._page(index)
         lengths = [part.numel() for part in parts]
-        require(
-            (data_page.dtype, data_page.numel()) == (self.dtype, sum(lengths)),
-            f"a page has {sum(lengths)} elements of {self.dtype}, not {data_page.numel()} of {data_page.dtype}",
-        )
+        preconditions.flat_page(data_page, self.dtype, sum(lengths))
         for part, values in zip(parts, torch.split(data_page.flatten(), lengths), strict=True):
             part.copy_(values.reshape(part.shape))

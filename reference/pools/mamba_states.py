@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from kvconform.contract import IllegalCallError
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig, MambaState
 from kvconform.reference.indices import as_list
-from kvconform.reference.preconditions import require, require_distinct, require_same_length, require_within
+from kvconform.reference.pools import preconditions
 
 Snapshot = list[list[Tensor]]
-"""For each slot, its part of every tensor."""
+"""A copy of some states. It lists, for each slot, that slot's part of every tensor."""
 
 
 class MambaPool:
+    """The states of slots 0 to `size`, in tensors of the shape `[layers, slots, ...]`. Slot 0 is padding."""
+
     def __init__(self, config: HybridReqToTokenConfig) -> None:
         self.size = config.mamba_size
 
@@ -26,30 +27,26 @@ class MambaPool:
         self._tensors = [*self.mamba_cache.conv, self.mamba_cache.temporal]
 
     def clear_slots(self, indices: Tensor) -> None:
-        for slot in self._targets(indices):
+        """Zeroes these states in every layer. Rules: mamba.states."""
+        preconditions.state_targets(as_list(indices), self.size)
+        for slot in as_list(indices):
             for tensor in self._tensors:
                 tensor[:, slot] = 0
 
     def copy_from(self, src_indices: Tensor, dst_indices: Tensor) -> None:
-        sources, targets = as_list(src_indices), self._targets(dst_indices)
-        require_same_length(src_indices=sources, dst_indices=targets)
-        if both := set(sources) & set(targets):
-            raise IllegalCallError(f"slot {min(both)} is both a source and a target")
+        """Copies each source state to its target, in every layer. Rules: mamba.states."""
+        preconditions.copy_states(as_list(src_indices), as_list(dst_indices), self.size)
         self.load_cpu_copy(self.get_cpu_copy(src_indices), dst_indices)
 
     def get_cpu_copy(self, indices: Tensor) -> Snapshot:
-        require_within(as_list(indices), 0, self.size, "slot")
+        """Takes a snapshot of these states. Rules: mamba.states."""
+        preconditions.sources(indices, self.size + 1)
         return [[tensor[:, slot].clone() for tensor in self._tensors] for slot in as_list(indices)]
 
     def load_cpu_copy(self, mamba_cache_cpu: Snapshot, indices: Tensor) -> None:
-        slots = self._targets(indices)
-        require(len(mamba_cache_cpu) == len(slots), f"the copy has {len(mamba_cache_cpu)} states, not {len(slots)}")
+        """Writes state `i` of a snapshot to slot `indices[i]`. Rules: mamba.states."""
+        slots = as_list(indices)
+        preconditions.load_states(len(mamba_cache_cpu), slots, self.size)
         for slot, parts in zip(slots, mamba_cache_cpu, strict=True):
             for tensor, part in zip(self._tensors, parts, strict=True):
                 tensor[:, slot] = part
-
-    def _targets(self, indices: Tensor) -> list[int]:
-        slots = as_list(indices)
-        require_within(slots, 1, self.size, "slot")
-        require_distinct(slots, "slot")
-        return slots

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvconform.contract import IllegalCallError, ReqToTokenConfig
+from kvconform.contract import ReqToTokenConfig
 from kvconform.contract.pools import Cells, Request
 from kvconform.reference.indices import as_list, as_tensor
-from kvconform.reference.preconditions import require, require_distinct, require_same_length, require_within
+from kvconform.reference.pools import preconditions
 
 
 class ReqToTokenPool:
+    """The request table. Cell `[r, p]` is the slot of token `p` of the request in row `r`. Row 0 is padding."""
+
     def __init__(self, config: ReqToTokenConfig) -> None:
         self.size = config.size
         self.max_context_len = config.max_context_len
@@ -22,15 +24,18 @@ class ReqToTokenPool:
         self.clear()
 
     def clear(self) -> None:
+        """Frees every row, and resets the generations unless `generation_rule` keeps them. Rules: table.clear."""
         self.free_slots = list(range(1, self.size + 1))
         if not self._keeps_generations:
             self.req_generation[:] = 0
 
     def available_size(self) -> int:
+        """Counts the free rows. Rules: table.one-owner."""
         return len(self.free_slots)
 
     def alloc_rows(self, need_size: int) -> list[int] | None:
-        require(need_size >= 0, f"need_size {need_size} is negative")
+        """Takes the last rows of the free list, and adds 1 to their generations. Rules: table.alloc."""
+        preconditions.alloc_rows(need_size)
         keep = len(self.free_slots) - need_size
         if keep < 0:
             return None
@@ -40,8 +45,8 @@ class ReqToTokenPool:
         return rows
 
     def alloc(self, reqs: Sequence[Request]) -> list[int] | None:
-        require(len({id(req) for req in reqs}) == len(reqs), "a request is named twice")
-        self._require_allocated(_rows_of(reqs))
+        """Gives a row to each request that has none, and lists every request's row. Rules: table.alloc."""
+        preconditions.alloc_requests(self, reqs)
         waiting = [req for req in reqs if req.kv.req_pool_idx is None]
         rows = self.alloc_rows(len(waiting))
         if rows is None:
@@ -51,48 +56,36 @@ class ReqToTokenPool:
         return _rows_of(reqs)
 
     def free_rows(self, indices: Sequence[int]) -> None:
-        self._require_allocated(indices)
+        """Puts the rows at the end of the free list. Their cells stay. Rules: table.free."""
+        preconditions.rows_in_use(self, indices)
         self.free_slots += indices
 
     def free(self, req: Request) -> None:
-        require(req.kv.req_pool_idx is not None, "the request has no row")
+        """Takes the request's row from it, and frees the row. Rules: table.free."""
+        preconditions.free_request(req)
         self.free_rows(_rows_of([req]))
         req.kv.req_pool_idx = None
 
     def write(self, indices: Cells, values: Tensor) -> None:
+        """Sets a run of cells in one row, or one cell for each row and position. Rules: table.cells."""
+        preconditions.cell_index(self, indices)
         match indices:
-            case (int(row), slice(step=None) as run):
-                start, stop = run.start or 0, self.max_context_len if run.stop is None else run.stop
-                require_within([start, stop], 0, self.max_context_len, "position")
-                rows, positions = [row] * (stop - start), list(range(start, stop))
+            case (int(row), slice() as run):
+                positions = list(range(self.max_context_len)[run])
+                rows = [row] * len(positions)
             case (Tensor() as row_of_each, Tensor() as position_of_each):
                 rows, positions = as_list(row_of_each), as_list(position_of_each)
-            case _:
-                raise IllegalCallError("cells must be (row, slice) or (rows, positions)")
-        slots = as_list(values)
-        require_same_length(rows=rows, positions=positions, values=slots)
-        require_within(rows, 0, self.size, "row")
-        require_within(positions, 0, self.max_context_len - 1, "position")
-        require_within(slots, -(2**31), 2**31 - 1, "value")
-        require_distinct(zip(rows, positions, strict=True), "cell")
+        preconditions.write_cells(self, rows, positions, as_list(values))
         self.req_to_token[as_tensor(rows), as_tensor(positions)] = values.to(torch.int32, copy=True)
 
     def get_last_loc(self, req_pool_indices: Tensor, prefix_lens: Tensor) -> Tensor:
+        """Gives the last slot of each prefix, or -1 for an empty one. Rules: table.last-loc."""
         rows, lengths = as_list(req_pool_indices), as_list(prefix_lens)
-        require_same_length(req_pool_indices=rows, prefix_lens=lengths)
-        require_within(rows, 0, self.size, "row")
-        require_within(lengths, 0, self.max_context_len, "prefix length")
+        preconditions.get_last_loc(self, rows, lengths)
         return as_tensor(
             int(self.req_to_token[row, length - 1]) if length > 0 else -1
             for row, length in zip(rows, lengths, strict=True)
         )
-
-    def _require_allocated(self, rows: Sequence[int]) -> None:
-        require_within(rows, 1, self.size, "row")
-        require_distinct(rows, "row")
-        free = set(self.free_slots)
-        for row in rows:
-            require(row not in free, f"row {row} is free")
 
 
 def _rows_of(reqs: Sequence[Request]) -> list[int]:

@@ -10,31 +10,39 @@ from kvconform.reference.caches.node import Node
 
 @dataclass(eq=False, repr=False)
 class TieredNode(Node):
-    """On a tier where it has no copy, its list of slots is empty. Above a device node, all nodes are on the device."""
+    """A node with slots on the device, on the host or both. On a tier where it has no copy, its list is empty.
+
+    Every ancestor of a node on the device is on the device too.
+    """
 
     host_slots: list[int] = field(default_factory=list)
     host_locks: int = 0
     writing: bool = False
-    """Its `writes` entry has not been handled."""
+    """The node is being copied to the host: its entry in the queue `writes` has not been handled."""
     loading: bool = False
-    """Its `loads` entry has not been handled."""
+    """The node is being copied to the device: its entry in the queue `loads` has not been handled."""
     backup: Job[int] | None = None
-    """The job that copies it to storage, until its `backups` entry is handled."""
+    """The job that copies the node to the store, until its entry in the queue `backups` is handled."""
     stored: bool = False
+    """The store has the node's pages. Only the `store_rule` "later_hit" sets this."""
 
     @property
     def settled(self) -> bool:
+        """Whether the node is on both tiers with no load pending, so that its host copy is a spare one."""
         return bool(self.slots and self.host_slots) and not self.loading
 
 
 def lineage(node: Any, start: int = 0) -> list[TieredNode]:
-    """Top down, the node and its ancestors from position `start` on: the pieces that a node there has become."""
-    return [each for each in reversed(node.upward()) if each.start >= start]
+    """Lists the node and its ancestors from position `start` on, top down.
+
+    If the node started there when a job began, these are the pieces that it has been split into since.
+    """
+    return [each for each in reversed(node.path_to_root()) if each.start >= start]
 
 
 @dataclass
 class Entry:
-    """It counts toward its queue's length once its jobs, and those of all earlier entries, are done."""
+    """An entry of a queue. A poll calls `handle` once its jobs, and those of all earlier entries, are done."""
 
     handle: Callable[[], object]
     jobs: Sequence[Job[Any]] = ()

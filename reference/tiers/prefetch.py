@@ -1,4 +1,7 @@
-"""Prefetch: from the store into the host pool, and from there into the tree."""
+"""Prefetch: from the store into the host pool, and from there into the tree.
+
+This file has what all releases share. Where they differ, prefetch_rules.py and stop_rules.py have each one's rule.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,16 +15,21 @@ from kvconform.contract.tiers import Job
 from kvconform.contract.tiers.stores import Scope
 from kvconform.reference.caches.node import Key
 from kvconform.reference.indices import as_tensor
-from kvconform.reference.preconditions import require
+from kvconform.reference.tiers import preconditions
 from kvconform.reference.tiers.backup import StorageTier
 from kvconform.reference.tiers.node import Entry, TieredNode
+from kvconform.reference.tiers.prefetch_rules import PREFETCH_RULES, LookupFirst, SlotsFirst
+from kvconform.reference.tiers.stop_rules import STOP_RULES, TIMEOUT_RULES, AllRanks, AnyRank
 
 PAGES_PER_READ = 128
 
 
 @dataclass(eq=False)
 class Prefetch:
-    """Lengths count units from the anchor's end."""
+    """One request's prefetch of the units after its *anchor*, the node at which its match ended.
+
+    Lengths count units from the anchor's end.
+    """
 
     rid: str
     anchor: TieredNode
@@ -31,20 +39,33 @@ class Prefetch:
     started: float
     lookup: Job[int]
     found: int | None = None
-    """Once its `hits` entry is handled: how much of what the lookup found it will read."""
+    """The length that the prefetch will read. It is None until the lookup is handled."""
     host_slots: list[int] = field(default_factory=list)
     read: int = 0
-    """By the jobs so far. The tree knows only `completed`."""
+    """The length that the jobs have read so far."""
     completed: int = 0
-    finished: bool = False
-    """No job will write to its host slots any more."""
+    """The length that the polls have learned of. Only this much may enter the tree."""
+    jobs_over: bool = False
+    """No job will write to the host slots any more."""
     ended: bool = False
+    """The prefetch has been committed, revoked or aborted. Its jobs may still be running."""
 
 
 class Prefetching(StorageTier):
+    """The part of a tiered cache that prefetches. A prefetch looks its pages up, reads them, and commits them."""
+
     _clock: Callable[[], float]
 
+    @property
+    def _prefetch_rule(self) -> LookupFirst | SlotsFirst:
+        return PREFETCH_RULES[self.config.prefetch_rule or "lookup_first"]
+
+    @property
+    def _stop_rule(self) -> AnyRank | AllRanks:
+        return STOP_RULES[self.config.stop_rule or "any_rank"]
+
     def reset(self) -> None:
+        """Forgets every prefetch, with the tree and the queues. Rules: tiers.reset."""
         super().reset()
         self._prefetches: dict[str, Prefetch] = {}
         self._loaded: dict[str, int] = {}
@@ -59,34 +80,33 @@ class Prefetching(StorageTier):
         extra_key: str | None = None,
         cache_salt: str | None = None,
     ) -> bool:
+        """Starts the lookup of the tokens after a match, and says whether a prefetch started. Rules: tiers.prefetch."""
         anchor, key = last_host_node, self._read_key(RadixKey(new_input_tokens, extra_key, cache_salt=cache_salt))
-        self._require_in_tree(anchor)
-        require(anchor is self.root or anchor.namespace == key.namespace, "the node is of another namespace")
+        preconditions.prefetch(self, anchor, key)
         if not self.config.storage:
             return False
         scope, digests, length = self._scope(key.namespace), self._digests(anchor, key.units), len(key.units)
         if not (anchor is self.root or anchor.host_slots) or length < self.config.prefetch_threshold:
             return False
-        slots_first, host_size = self.config.prefetch_rule == "slots_first", self.config.host_size
-        limit = (host_size - self.config.size) * 4 // 5 if slots_first else host_size // 2
-        if req_id in self._prefetches or not self._agree("may_prefetch", self.prefetch_tokens_occupied < limit):
+        limit = self._prefetch_rule.occupancy_limit(self.config)
+        if req_id in self._prefetches or not self.agree("may_prefetch", self.prefetch_tokens_occupied < limit):
             return False
 
-        self._host_lock(anchor, +1)
-        if slots_first and self._host_room_for(length) < length:
-            self._host_lock(anchor, -1)
+        self._add_host_lock(anchor, +1)
+        host_slots = self._prefetch_rule.slots_before_lookup(self, length)
+        if host_slots is None:
+            self._add_host_lock(anchor, -1)
             return False
-        host_slots = self._take_host_slots(length) if slots_first else []
         lookup = self._background.submit("hits", partial(self._look_up, scope, digests))
         prefetch = Prefetch(req_id, anchor, key, scope, digests, self._clock(), lookup, host_slots=host_slots)
         self._prefetches[req_id] = prefetch
         self.prefetch_tokens_occupied += length
-        self._queues["hits"].append(Entry(partial(self._handle_hit, prefetch), [lookup]))
+        self.queues["hits"].append(Entry(partial(self._handle_hit, prefetch), [lookup]))
         return True
 
-    def _host_room_for(self, num_slots: int) -> int:
-        """If the pool is short, it evicts the whole amount and not the shortfall."""
-        room = self._agree("host_room", self.host_pool.available_size())
+    def host_room_for(self, num_slots: int) -> int:
+        """Counts the free host slots. If they are too few, it first evicts the whole amount and not the shortfall."""
+        room = self.agree("host_room", self.host_pool.available_size())
         return room if room >= num_slots else room + self.evict_host(num_slots)
 
     # Background work
@@ -119,81 +139,68 @@ class Prefetching(StorageTier):
 
     def _handle_hit(self, prefetch: Prefetch) -> None:
         if prefetch.ended:
-            self._finish(prefetch)
-            return
-        found, threshold = self._agree("found", prefetch.lookup.result()), self.config.prefetch_threshold
-        if self.config.prefetch_rule != "slots_first" and found >= threshold:
-            found = min(found, self._host_room_for(found))
-            if found >= threshold:
-                prefetch.host_slots = self._take_host_slots(found)
-        prefetch.found = found
-        if found < threshold and self.config.prefetch_rule == "slots_first":
-            self._queues["revokes"].append(Entry(partial(self._revoke, prefetch)))
-        elif found < threshold:
-            self._revoke(prefetch)
+            self._note_jobs_over(prefetch)
         else:
-            step = PAGES_PER_READ * self.page_size
-            for start in range(0, found, step):
-                job = self._background.submit("reads", partial(self._read, prefetch, start, min(start + step, found)))
-                self._queues["reads"].append(Entry(partial(self._handle_progress, prefetch, job), [job]))
-            self._queues["reads"].append(Entry(partial(self._handle_end, prefetch)))
+            self._prefetch_rule.after_lookup(self, prefetch, self.agree("found", prefetch.lookup.result()))
 
-    def _handle_progress(self, prefetch: Prefetch, job: Job[int]) -> None:
+    def start_reads(self, prefetch: Prefetch, length: int) -> None:
+        """Starts a job for each 128 pages, and queues a last entry that marks their end. Rules: tiers.background."""
+        step = PAGES_PER_READ * self.page_size
+        for start in range(0, length, step):
+            job = self._background.submit("reads", partial(self._read, prefetch, start, min(start + step, length)))
+            self.queues["reads"].append(Entry(partial(self._handle_read, prefetch, job), [job]))
+        self.queues["reads"].append(Entry(partial(self._handle_end_of_reads, prefetch)))
+
+    def _handle_read(self, prefetch: Prefetch, job: Job[int]) -> None:
         if not prefetch.ended:
-            agreed_later = self.config.stop_rule == "all_ranks"
-            prefetch.completed = job.result() if agreed_later else self._agree("completed", job.result())
+            self._stop_rule.after_read(self, prefetch, job.result())
 
-    def _handle_end(self, prefetch: Prefetch) -> None:
-        if not prefetch.ended and self.config.stop_rule != "all_ranks":
-            self._commit(prefetch)
-        self._finish(prefetch)
+    def _handle_end_of_reads(self, prefetch: Prefetch) -> None:
+        if not prefetch.ended:
+            self._stop_rule.after_last_read(self, prefetch)
+        self._note_jobs_over(prefetch)
 
     # The ways to end
 
     def check_prefetch_progress(self, req_id: str) -> bool:
+        """Stops the prefetch if its policy says so, and says whether it has ended. Rules: tiers.prefetch-end."""
         prefetch, policy = self._prefetches.get(req_id), self.config.prefetch_policy
         if prefetch is None:
             return True
-        timed_out = policy == "timeout" and self._clock() - prefetch.started > self._time_allowed(prefetch)
-        if self.config.stop_rule == "all_ranks":
-            stop = bool(self._agree("may_stop", policy == "best_effort" or prefetch.finished or timed_out))
-            # Ranks that all waited for every page have the same length, unless one of them lost a page.
-            if stop and not (
-                policy == "wait_complete" and self._agree("read_all", prefetch.completed == prefetch.found)
-            ):
-                prefetch.completed = self._agree("completed", prefetch.completed)
-        else:
-            stop = policy == "best_effort" or (policy == "timeout" and not self._agree("may_wait", not timed_out))
-
+        time_allowed = TIMEOUT_RULES[self.config.timeout_rule or "scaled"]
+        timed_out = policy == "timeout" and self._clock() - prefetch.started > time_allowed(prefetch)
+        stop = self._stop_rule.decide_to_stop(self, prefetch, timed_out)
         if stop and prefetch.host_slots:
-            self._commit(prefetch)
+            self.commit(prefetch)
         elif stop:
             self._end(prefetch)
         return stop
 
-    def _time_allowed(self, prefetch: Prefetch) -> float:
-        if self.config.timeout_rule == "flat":
-            return 3
-        found_here = prefetch.lookup.result() if prefetch.lookup.done() else 0
-        return 1 + 0.25 * (found_here if prefetch.found is None else prefetch.found) / 1024
-
     def pop_prefetch_loaded_tokens(self, req_id: str) -> int:
+        """Counts the tokens that an ended prefetch added to the tree, once. Rules: tiers.prefetch-end."""
         return self._loaded.pop(req_id, 0)
 
     def release_aborted_request(self, rid: str) -> None:
+        """Ends the request's prefetch, if it has one, and adds nothing to the tree. Rules: tiers.prefetch-end."""
         self._loaded.pop(rid, None)
         if prefetch := self._prefetches.get(rid):
-            if self.config.stop_rule == "all_ranks":
-                prefetch.completed = 0  # The ranks have not agreed on it, and their queues must stay alike.
+            self._stop_rule.before_abort(prefetch)
             self._release(prefetch.host_slots[: prefetch.completed])
             self._end(prefetch)
 
-    def _revoke(self, prefetch: Prefetch) -> None:
+    def revoke(self, prefetch: Prefetch) -> None:
+        """Ends a prefetch that has found too little to start any read. Rules: tiers.prefetch-end."""
         if not prefetch.ended:
             self._end(prefetch)
-        self._finish(prefetch)
+        self._note_jobs_over(prefetch)
 
-    def _commit(self, prefetch: Prefetch) -> None:
+    def commit(self, prefetch: Prefetch) -> None:
+        """Ends a prefetch, and adds those of its completed pages that the tree lacks as a host-only leaf.
+
+        Except under write-back, nothing is added below a node that has no host copy.
+
+        Rules: tiers.prefetch-end.
+        """
         anchor, namespace = prefetch.anchor, prefetch.key.namespace
         units, slots = prefetch.key.units[: prefetch.completed], prefetch.host_slots[: prefetch.completed]
         anchor.used = next(self._stamps)
@@ -215,22 +222,23 @@ class Prefetching(StorageTier):
         self._end(prefetch)
 
     def _end(self, prefetch: Prefetch) -> None:
-        self._host_lock(prefetch.anchor, -1)
+        self._add_host_lock(prefetch.anchor, -1)
         self.prefetch_tokens_occupied -= len(prefetch.key.units)
         del self._prefetches[prefetch.rid]
         prefetch.ended = True
         self._release_spare_slots(prefetch)
 
-    def _finish(self, prefetch: Prefetch) -> None:
-        prefetch.finished = True
+    def _note_jobs_over(self, prefetch: Prefetch) -> None:
+        prefetch.jobs_over = True
         self._release_spare_slots(prefetch)
 
     def _release_spare_slots(self, prefetch: Prefetch) -> None:
-        """The slots past `completed` are nobody's once the tree has what it wants and no job can write to them."""
-        if prefetch.ended and prefetch.finished:
+        """Releases the slots past `completed`, once the prefetch has ended and no job can write to them."""
+        if prefetch.ended and prefetch.jobs_over:
             self._release(prefetch.host_slots[prefetch.completed :])
 
     def _release(self, host_slots: list[int]) -> None:
+        """Queues each page of these slots, for a later poll to free."""
         for at in range(0, len(host_slots), self.page_size):
             page = as_tensor(host_slots[at : at + self.page_size])
-            self._queues["releases"].append(Entry(partial(self.host_pool.free, page)))
+            self.queues["releases"].append(Entry(partial(self.host_pool.free, page)))

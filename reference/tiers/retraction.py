@@ -16,49 +16,59 @@ from kvconform.reference.caches.base import Cache
 from kvconform.reference.caches.rows import page_align_floor, row_of
 from kvconform.reference.caches.swa_radix import SwaRadixCache
 from kvconform.reference.indices import as_list, as_tensor
-from kvconform.reference.preconditions import require
-from kvconform.reference.tiers.parts import AtOnce, GroupRanks, OneRank
+from kvconform.reference.tiers import preconditions
+from kvconform.reference.tiers.defaults import AtOnce, GroupRanks, OneRank
 
 
 @dataclass(eq=False)
 class Backup:
+    """The host slots that hold one retracted request."""
+
     host_slots: list[Tensor]
-    """In each host pool."""
+    """The slots in the full side's host pool, and then in the window's if there is one."""
 
 
 class Retraction(Cache):
-    """The copies have finished when a call returns, since the caller goes on to free or to read the slots."""
+    """The part of a cache that keeps retracted requests in its host pools.
+
+    The copies have finished when a call returns, since the caller goes on to free or to read the slots.
+    """
 
     _background: Background
     _ranks: Ranks
 
     def _host_pools(self) -> list[HostPool]:
-        """The full side's, then the window's if there is one."""
+        """Gives the full side's host pool, and then the window's if there is one."""
         raise NotImplementedError
 
     def _has_host_room(self, lengths: list[int]) -> bool:
         raise NotImplementedError
 
     def reset(self) -> None:
+        """Forgets every backup, with the tree. Rules: tiers.reset."""
         super().reset()
         self._backups: list[Backup] = []
 
     def _saved_slots(self, req: Req) -> list[Tensor]:
-        """For each side, in whole pages."""
+        """Gives the device slots that a backup covers on each side, filled up to whole pages."""
         length = len(req.origin_input_ids) + len(req.output_ids) - 1
-        require(0 < length <= req.kv.kv_committed_len, f"the row does not have {length} computed positions to save")
+        preconditions.computed(req, length)
         row = row_of(req.kv, self.req_to_token_pool)[:length]
         sides = [as_list(row)]
         if self.sliding_window_size is not None:
             start = page_align_floor(max(0, length - self.sliding_window_size), self.page_size)
             sides.append(as_list(self.token_to_kv_pool_allocator.translate_loc_from_full_to_swa(row[start:])))
-            require(0 not in sides[1], "a position inside the window has no window slot")
+            preconditions.whole_window(sides[1])
         for slots in sides:
             while len(slots) % self.page_size:
                 slots.append(slots[-1] + 1)
         return [as_tensor(slots) for slots in sides]
 
     def retraction_backup(self, req: Req) -> Backup | None:
+        """Copies all but the request's last token to the host, or gives None if they do not fit.
+
+        Rules: retraction.host-slots, lifecycle.retraction.
+        """
         sides = self._saved_slots(req)
         if not self._has_host_room([len(slots) for slots in sides]):
             return None
@@ -76,10 +86,10 @@ class Retraction(Cache):
         return backup
 
     def retraction_restore(self, req: Req, backup: Backup) -> None:
-        require(backup in self._backups, "this cache does not hold that backup")
+        """Copies a backup to the request's present slots, and frees it. Rules: lifecycle.retraction."""
+        preconditions.held_backup(backup, self._backups)
         sides = self._saved_slots(req)
-        saved, present = ([len(slots) for slots in each] for each in (backup.host_slots, sides))
-        require(saved == present, f"the backup has {saved} slots, and the request {present}")
+        preconditions.restore_lengths(backup, sides)
         for pool, host_slots, slots in zip(self._host_pools(), backup.host_slots, sides, strict=True):
             for layer in range(pool.layer_num):
                 copy = partial(pool.load_to_device_per_layer, pool.device_pool, host_slots, slots, layer)
@@ -87,13 +97,16 @@ class Retraction(Cache):
         self.retraction_discard(backup)
 
     def retraction_discard(self, backup: Backup) -> None:
-        require(backup in self._backups, "this cache does not hold that backup")
+        """Frees a backup's host slots. Rules: retraction.host-slots."""
+        preconditions.held_backup(backup, self._backups)
         self._backups.remove(backup)
         for pool, host_slots in zip(self._host_pools(), backup.host_slots, strict=True):
             pool.free(host_slots)
 
 
 class SwaHostCache(Retraction, SwaRadixCache):
+    """A window tree with a host pool for each side. Those hold retracted requests, and no nodes."""
+
     def __init__(
         self,
         config: SwaHostConfig,
@@ -116,6 +129,7 @@ class SwaHostCache(Retraction, SwaRadixCache):
         super().__init__(config, create, token_to_kv_pool_allocator=allocator, req_to_token_pool=req_to_token_pool)
 
     def reset(self) -> None:
+        """Forgets the tree and every backup, and clears both host pools. Rules: tiers.reset."""
         super().reset()
         for pool in self._host_pools():
             pool.clear()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -11,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvconform.contract.tiers.stores import FileStoreConfig, Scope, StoreConfig
-from kvconform.reference.preconditions import require
+from kvconform.reference.tiers import preconditions
 
 FIRST_LINE = b"kvconform-page/1\n"
 ABANDONED_AFTER_SECONDS = 3600
 
 
 class Store(ABC):
-    """The calls on chains of pages, in terms of calls on one page."""
+    """A store of pages. This class has the calls on chains of pages, and a subclass has those on one page."""
 
     @abstractmethod
     def _has(self, scope: Scope, key: str) -> bool: ...
@@ -30,14 +29,16 @@ class Store(ABC):
     def _set(self, scope: Scope, key: str, page: bytes) -> bool: ...
 
     def batch_exists(self, scope: Scope, keys: Sequence[str]) -> int:
-        _require_digests(keys)
+        """Counts the keys before the first that has no page. Rules: store.leading-pages."""
+        preconditions.digests(keys)
         count = 0
         while count < len(keys) and self._has(scope, keys[count]):
             count += 1
         return count
 
     def batch_get(self, scope: Scope, keys: Sequence[str]) -> list[bytes]:
-        _require_digests(keys)
+        """Gives the pages before the first that is missing. Rules: store.leading-pages."""
+        preconditions.digests(keys)
         pages = []
         for key in keys:
             if (page := self._get(scope, key)) is None:
@@ -46,8 +47,8 @@ class Store(ABC):
         return pages
 
     def batch_set(self, scope: Scope, keys: Sequence[str], pages: Sequence[bytes]) -> int:
-        _require_digests(keys)
-        require(len(keys) == len(pages), f"there are {len(keys)} keys for {len(pages)} pages")
+        """Stores the pages up to the first that fails, and counts those stored. Rules: store.write."""
+        preconditions.batch_set(keys, pages)
         count = 0
         while count < len(keys) and self._set(scope, keys[count], bytes(pages[count])):
             count += 1
@@ -55,6 +56,8 @@ class Store(ABC):
 
 
 class MemoryStore(Store):
+    """A store in a dict. Each step on it is one atomic dict operation, so it needs no lock. Rules: store.threads."""
+
     def __init__(self, config: StoreConfig) -> None:
         self._pages: dict[tuple[Scope, str], bytes] = {}
 
@@ -69,14 +72,18 @@ class MemoryStore(Store):
         return True
 
     def remove(self, scope: Scope, key: str) -> None:
-        _require_digests([key])
+        """Removes a page, which need not exist. Rules: store.keys."""
+        preconditions.digests([key])
         self._pages.pop((scope, key), None)
 
     def keys(self, scope: Scope) -> list[str]:
+        """Lists the keys of a scope, sorted. Rules: store.keys."""
         return sorted(key for its_scope, key in list(self._pages) if its_scope == scope)
 
 
 class FileStore(Store):
+    """A store with one file for each page, and no state but its folder. Rules: store.durable."""
+
     def __init__(self, config: FileStoreConfig, folder: Path) -> None:
         self._folder = Path(folder).absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -95,6 +102,7 @@ class FileStore(Store):
             return False
 
     def _get(self, scope: Scope, key: str) -> bytes | None:
+        """Reads a page. A file with a wrong checksum is removed, and is a miss. Rules: store.damage-is-a-miss."""
         try:
             content = self._path(scope, key).read_bytes()
             page = content[len(FIRST_LINE) + 32 :]
@@ -106,7 +114,7 @@ class FileStore(Store):
         return None
 
     def _set(self, scope: Scope, key: str, page: bytes) -> bool:
-        """A rename is atomic, so the file is written under another name first."""
+        """Writes a page under another name first, as a rename is atomic. Rules: store.atomic, store.threads."""
         unfinished, path = self._folder / "v1" / "unfinished" / uuid.uuid4().hex, self._path(scope, key)
         try:
             for each in (unfinished, path):
@@ -120,12 +128,14 @@ class FileStore(Store):
         return True
 
     def remove(self, scope: Scope, key: str) -> None:
-        _require_digests([key])
+        """Removes a page, which need not exist. Rules: store.keys."""
+        preconditions.digests([key])
         self._path(scope, key).unlink(missing_ok=True)
 
     def keys(self, scope: Scope) -> list[str]:
+        """Lists the keys of a scope, sorted. Rules: store.keys."""
         names = [path.stem for path in self._folder.glob(f"v1/{_name_of(scope)}/*/*.page")]
-        return sorted(name for name in names if _is_digest(name))
+        return sorted(name for name in names if preconditions.DIGEST.fullmatch(name))
 
 
 def _name_of(scope: Scope) -> str:
@@ -133,14 +143,5 @@ def _name_of(scope: Scope) -> str:
 
 
 def _file_content(scope: Scope, key: str, page: bytes) -> bytes:
-    """The checksum covers the names too, so a file in the wrong place is a miss."""
+    """Gives the bytes of a page's file. The checksum covers the names too, so a misplaced file is a miss."""
     return FIRST_LINE + hashlib.sha256(_name_of(scope).encode() + key.encode() + page).digest() + page
-
-
-def _is_digest(key: str) -> bool:
-    return re.fullmatch("[0-9a-f]{64}", key) is not None
-
-
-def _require_digests(keys: Sequence[str]) -> None:
-    for key in keys:
-        require(_is_digest(key), f"key {key[:80]!r} is not 64 lowercase hex digits")

@@ -1,4 +1,4 @@
-"""What a tiered cache uses where it is given nothing else, and its view of a torch.distributed group."""
+"""What a tiered cache uses for background work and for its ranks, unless its caller gives it something else."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -17,29 +17,39 @@ MAX_VALUES = 7
 
 
 class AtOnce:
-    """Background work that is done before `submit` returns."""
+    """A runner of background work that has no threads."""
 
     def submit(self, lane: Lane, work: Callable[[], T]) -> Job[T]:
+        """Does the work now, and gives a job that is done already. Rules: tiers.background."""
         job: Future[T] = Future()
         job.set_result(work())
         return job
 
 
 class OneRank:
+    """The group of a server that has no other rank."""
+
     rank, size = 0, 1
 
     def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
+        """Gives the values as they are. Rules: tiers.ranks-agree."""
         return dict(values)
 
 
 class GroupRanks:
-    """All messages have one length and start with a hash of their names, so calls that do not match are noticed."""
+    """The ranks of a torch.distributed group."""
 
     def __init__(self, group: "dist.ProcessGroup", seconds: float) -> None:
         self._group, self._timeout = group, timedelta(seconds=seconds)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
     def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
+        """Gives the least of each value over the ranks, in one collective.
+
+        All messages have one length and start with a hash of their names, so calls that do not match are noticed.
+
+        Rules: tiers.ranks-agree, tiers.skipped-collective.
+        """
         names = ", ".join(values)
         subject = int.from_bytes(hashlib.sha256(names.encode()).digest()[:7], "big")
         mine = torch.tensor([subject, *values.values(), *[0] * (MAX_VALUES - len(values))])
