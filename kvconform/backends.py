@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from kvconform.adapters.sglang.backend import sglang_backend
 from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.contract.backend import Mode, check_known, is_a_ports
 from kvconform.devices import default_device, open_device, simulation
 from kvconform.devices.ascend_operators import StandIns
 from kvconform.optimized.ascend_backend import npu_backend
@@ -52,23 +53,26 @@ def registered() -> dict[str, metadata.EntryPoint]:
     return {each.name: each for each in metadata.entry_points(group="kvconform.backends") if each.name not in NAMES}
 
 
-def with_kernels(
-    name: str,
-    device: torch.device,
-    *,
-    mode: Literal["hardware", "interpreted", "emulated"] = "hardware",
-    **kernels: Callable[..., Any],
-) -> Backend:
+def with_kernels(name: str, device: torch.device, *, mode: Mode = "hardware", **kernels: Callable[..., Any]) -> Backend:
     """The optimized classes over plain PyTorch kernels, of which these are replaced.
 
     The names are the fields of `Kernels`, and those of `CompressorKernels` after `compressor_`.
     """
     chosen = vars(portable.KERNELS) | {f"compressor_{key}": each for key, each in vars(compressor.KERNELS).items()}
-    if unknown := kernels.keys() - chosen.keys():
-        raise ValueError(f"unknown kernel {min(unknown)!r}; there are {', '.join(chosen)}")
-    chosen |= kernels
+    check_known("kernel", kernels, chosen)
+    calls = {key: 0 for key, kernel in kernels.items() if kernel is not None and is_a_ports(kernel)}
+    chosen |= kernels | {key: _counted(kernels[key], key, calls) for key in calls}
     planners = replace(compressor.KERNELS, **{key: chosen.pop(f"compressor_{key}") for key in vars(compressor.KERNELS)})
-    return assemble(name, replace(portable.KERNELS, **chosen), device, mode, compressor_kernels=planners)
+    backend = assemble(name, replace(portable.KERNELS, **chosen), device, mode, compressor_kernels=planners)
+    return replace(backend.without_promises(), own_kernels=calls)
+
+
+def _counted(kernel: Callable[..., Any], name: str, calls: dict[str, int]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        calls[name] += 1
+        return kernel(*args, **kwargs)
+
+    return call
 
 
 def load_backend(name: str, device: str | None = None) -> Backend:

@@ -50,6 +50,7 @@ def add_run_options(add: Callable[..., object]) -> None:
     add("--waivers", type=Path, metavar="FILE", help="a TOML file of known failures")
     add("--shard", type=_shard, metavar="K/N", help="runs the Kth of N parts; `kvconform merge` joins their reports")
     add("--report", type=Path, metavar="DIR", help="writes report.json, junit.xml, report.html and traces there")
+    _add_require(add)
 
 
 def add_compare_options(add: Callable[..., object]) -> None:
@@ -72,6 +73,7 @@ def add_compare_options(add: Callable[..., object]) -> None:
 def add_merge_options(add: Callable[..., object]) -> None:
     add("reports", nargs="+", type=Path, metavar="REPORT", help=_REPORT_HELP)
     add("--report", type=Path, required=True, metavar="DIR", help="where the joined report goes")
+    _add_require(add)
 
 
 def add_diff_options(add: Callable[..., object]) -> None:
@@ -81,6 +83,10 @@ def add_diff_options(add: Callable[..., object]) -> None:
 
 def time_limit(options: argparse.Namespace, level: str) -> float | None:
     return None if options.in_process else options.time_limit or TIME_LIMITS[level]
+
+
+def _add_require(add: Callable[..., object]) -> None:
+    add("--require", choices=("conforms", "passes"), help="exits with 1 unless each verdict is at least this one")
 
 
 def _seconds(text: str) -> float:

@@ -32,7 +32,8 @@ def test_the_page_shows_a_failure_and_keeps_a_backends_words_as_text(run_on, bro
 
     assert browser.title == "kvconform: level smoke, seed 0"
     assert not find("img, script, link, iframe")
-    assert [cell.text for cell in find("#verdicts td")][:3] == [MARKUP, "hardware, cpu", "fails"]
+    assert find(".opening dd")[0].text.startswith(MARKUP)
+    assert find(".verdict")[0].text == "fails"
     assert MARKUP in find(".failure pre")[0].text
     assert [cell.text for cell in find(".matrix td.bad")] == ["1"]
 

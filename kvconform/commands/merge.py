@@ -5,22 +5,26 @@ import sys
 
 from kvconform.engine.errors import BadInputError
 from kvconform.verdict import summary
-from kvconform.verdict.files import write_report
+from kvconform.verdict.files import TRACES, clear_folder, write_report
 from kvconform.verdict.judge import judge
-from kvconform.verdict.merge import merge
-from kvconform.verdict.model import read_report
+from kvconform.verdict.merge import merge, missing_shards
+from kvconform.verdict.model import read_report, report_file
 
 
 def main(options: argparse.Namespace) -> int:
-    first, *others = [path / "report.json" if path.is_dir() else path for path in options.reports]
+    first, *others = files = [report_file(path) for path in options.reports]
     try:
+        if options.report.resolve() not in [file.parent.resolve() for file in files]:
+            clear_folder(options.report)
         report = read_report(path := first)
         for path in others:
             merge(report, read_report(path))
-        judge(report)
-        write_report(options.report, report)
+        judge(report, getattr(options, "require", None))
+        report.problems += missing_shards(report)
+        write_report(options.report, report, [file.parent / TRACES for file in files])
     except (BadInputError, OSError) as error:
         print(error.in_file(path) if isinstance(error, BadInputError) else f"kvconform: {error}", file=sys.stderr)
         return 2
-    print(summary.title(report), *summary.lines(report), f"report: {options.report / 'report.html'}", sep="\n")
+    print(*summary.failure_lines(report), summary.title(report), *summary.lines(report), sep="\n")
+    print(f"report: {options.report / 'report.html'}")
     return int(report.failed())

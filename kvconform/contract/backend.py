@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
 
 from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.configs import DTYPE_NAMES, Config
 from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
+
+Mode = Literal["hardware", "interpreted", "emulated"]
+
+
+class Unpromised(tuple[str, ...]):
+    """Operations in `never_waits` that the port itself did not list. A wait in one is noted, and fails nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +24,11 @@ class Backend:
     factories: Mapping[str, Callable[..., Any]]
     """For each component that it supports, a function from a config to a new instance."""
     device: torch.device
-    mode: Literal["hardware", "interpreted", "emulated"]
+    mode: Mode
     index_dtype: torch.dtype | None = torch.int64
     """The width of the slots that its allocators return. None admits both int32 and int64."""
-    dtypes: Collection[str] = DTYPE_NAMES
+    dtypes: Collection[Any] = DTYPE_NAMES
+    """Each is a name such as "bfloat16", or a `torch.dtype`, which is taken for its name."""
     page_sizes: Collection[int] | None = None
     """None stands for every power of two."""
     left_out: Collection[tuple[str, str]] = ()
@@ -40,8 +48,11 @@ class Backend:
     """With `debug` on in its config, a component refuses illegal calls."""
     never_waits: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For each component, the trace operations that never make the host wait for the device, with `debug` off."""
-    watched_kernels: bool = False
-    """Its Triton kernels keep the `kernel.*` rules. Those are checked where the kernels are interpreted."""
+    watched_kernels: bool | Literal["unpromised"] = False
+    """Its Triton kernels keep the `kernel.*` rules. Those are checked where the kernels are interpreted.
+
+    With "unpromised" they are checked too, but too many variants of a kernel fail nothing.
+    """
     profile: str = DEFAULT_PROFILE
     """Whose rules it follows where SGLang's releases differ."""
     follows_options: bool = False
@@ -50,6 +61,16 @@ class Backend:
     """How often each of its kernels has been launched in this process."""
     implementations: Mapping[str, str] = field(default_factory=dict)
     """For the summary and the report: the class behind a component, where that is not plain from the name."""
+    own_kernels: Mapping[str, int] = field(default_factory=dict)
+    """The kernels that a port gave to `with_kernels`, each with the number of its calls so far."""
+    own_classes: Collection[str] = ()
+    """The components for which a port gave a class to `with_class`."""
+    other_code: str = "kvconform"
+    """Whose code runs where the port has none."""
+    version: str = ""
+    """For the report. Without it, the report names the package's version or the commit of the port's files."""
+    driver: str = ""
+    """For the report, if torch and the system do not tell the version of the device's driver."""
     warnings: Collection[str] = ()
     adopt: Callable[["Backend", str, Any], "Backend"] | None = None
     """What `with_class` does instead, if this backend's classes do not take a config."""
@@ -57,8 +78,19 @@ class Backend:
     """Once it is loaded, a fork of the process can run it. A crash then does not cost another load."""
 
     def __post_init__(self) -> None:
-        if self.profile not in PROFILES:
-            raise ValueError(f"unknown profile {self.profile!r}; there are {', '.join(PROFILES)}")
+        """Refuses a declaration that names something unknown. A run also checks the components and operations."""
+        for name in ("dtypes", "page_sizes", "left_out", "eviction_policies"):
+            given = getattr(self, name)
+            if isinstance(given, str) or not (isinstance(given, Collection) or (name, given) == ("page_sizes", None)):
+                raise ValueError(f"{name} must be a tuple, a list or a set, not {given!r}")
+        object.__setattr__(self, "dtypes", tuple(str(each).removeprefix("torch.") for each in self.dtypes))
+        check_known("profile", [self.profile], PROFILES)
+        check_known("mode", [self.mode], get_args(Mode))
+        check_known("dtype", self.dtypes, DTYPE_NAMES)
+        check_known("index_dtype", [self.index_dtype], [torch.int64, torch.int32, None])
+        check_known("eviction policy", self.eviction_policies, EVICTION_POLICIES)
+        if odd := [size for size in self.page_sizes or () if type(size) is not int or size < 1 or size & size - 1]:
+            raise ValueError(f"unknown page size {odd[0]!r}; there are the powers of two: 1, 2, 4, 8 and so on")
 
     def create(self, config: Config, **parts: Any) -> Any:
         """Builds the component that `config` describes. An allocator takes its pool as `kvcache=`."""
@@ -72,9 +104,18 @@ class Backend:
         """This backend with one component replaced. `cls` is called like any factory, with the config."""
         if self.adopt is not None:
             return self.adopt(self, component, cls)
-        described = {**self.implementations, component: f"{cls.__module__}.{cls.__qualname__}"}
-        factories, never_waits = {**self.factories, component: cls}, {**self.never_waits, component: ()}
-        return replace(self, factories=factories, implementations=described, never_waits=never_waits)
+        return replace(
+            self,
+            factories={**self.factories, component: cls},
+            implementations={**self.implementations, component: name_of(cls)},
+            never_waits={**self.never_waits, component: ()},
+            own_classes={*self.own_classes, component} if is_a_ports(cls) else set(self.own_classes) - {component},
+        )
+
+    def without_promises(self) -> "Backend":
+        """This backend as the base of a port. Its costs are still measured, but the port has not promised them."""
+        never_waits = {component: Unpromised(operations) for component, operations in self.never_waits.items()}
+        return replace(self, never_waits=never_waits, watched_kernels="unpromised" if self.watched_kernels else False)
 
     def only(self, *components: str) -> "Backend":
         """This backend with no other components."""
@@ -104,3 +145,23 @@ class Backend:
             if value is not None and value not in supported:
                 return f"backend {self.name} does not support {key} {value}"
         return next(filter(None, map(self.unsupported, config.parts())), None)
+
+
+def check_known(kind: str, given: Collection[Any], known: Collection[Any], where: str = "") -> None:
+    """Raises a ValueError that lists the known names, if one of the given ones is not among them."""
+    if unknown := [each for each in given if each not in list(known)]:
+        names = ", ".join(map(repr, unknown))
+        raise ValueError(f"unknown {kind} {names}{where}; there are {', '.join(map(str, known))}")
+
+
+def name_of(code: Any) -> str:
+    """The dotted name of a class or a function. A function's is that of its source, even under `functools.wraps`."""
+    while isinstance(code, partial):
+        code = code.func
+    named = code if hasattr(code, "__qualname__") else type(code)
+    return f"{getattr(code, '__globals__', {}).get('__name__', named.__module__)}.{named.__qualname__}"
+
+
+def is_a_ports(code: Any) -> bool:
+    """Says whether a class or a function comes from outside kvconform."""
+    return not name_of(code).startswith("kvconform.")

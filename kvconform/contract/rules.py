@@ -29,3 +29,8 @@ FEW_VARIANTS = Rule(
     f"Whatever the lengths, a component needs at most {MAX_VARIANTS} sets of compile-time constants for a watched "
     "kernel and one choice of argument types.",
 )
+
+OF_COST = (NO_WAIT.id, FEW_VARIANTS.id)
+"""The ids of the rules that a port can break and still give the right results."""
+OF_THE_PROCESS = (NO_CRASH.id, IN_TIME.id)
+"""The ids of the rules that end a worker process when they are broken."""

@@ -88,6 +88,15 @@ class Launches:
                 raise BrokenRuleError(rules.ANY_ORDER, Difference(where, due, seen))
 
 
+def interpreter_has_run() -> bool:
+    """Says whether any kernel has run in Triton's interpreter since the last call, watched or not.
+
+    Each launch leaves its grid on the interpreter's builder, so this needs no hook.
+    """
+    builder = getattr(sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None)
+    return builder is not None and vars(builder).pop("grid_dim", None) is not None
+
+
 class _Launch:
     def __init__(self, name: str, tensors: dict[str, Tensor]) -> None:
         self._name = name

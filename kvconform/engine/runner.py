@@ -19,13 +19,13 @@ from kvconform.devices.simulated import on_host
 from kvconform.engine.component import Operation, State
 from kvconform.engine.context import Context
 from kvconform.engine.errors import EXPECTED, BadInputError, BrokenRuleError, Difference, UnsupportedError
-from kvconform.engine.probes import Probes
+from kvconform.engine.probes import BrokenCost, Probes
 from kvconform.engine.scenario import Call, Scenario
 from kvconform.engine.values import Value, difference, to_host, within
 
 T = TypeVar("T")
 
-_EVERY_CALL = (rules.COMPLETES, rules.SIGNATURE, rules.INPUTS_UNCHANGED, rules.NO_CRASH, rules.IN_TIME)
+_EVERY_CALL = {rules.COMPLETES.id, rules.SIGNATURE.id, rules.INPUTS_UNCHANGED.id, *rules.OF_THE_PROCESS}
 _CALLERS = ("kvconform.conformance.", "kvconform.adapters.")
 """The packages whose code calls a candidate. No port can have a module in them, wherever its files lie."""
 _WRONG_ARGUMENTS = re.compile(r"[\w.<>]+\(\) (missing \d+ required|takes |got an unexpected|got multiple)")
@@ -52,6 +52,10 @@ class Run:
     """The ids of those that its steps were held to."""
     device_counts: Counter[str] = field(default_factory=Counter)
     """The candidate's waits, launches and uploads, if its device is simulated."""
+    operations: Counter[str] = field(default_factory=Counter)
+    """How many calls of each operation reached the candidate."""
+    costs: list[BrokenCost] = field(default_factory=list)
+    """The rules of cost that the candidate broke. One that it promised is the failure, if there is no other."""
 
 
 Witness = Callable[[Call, int], None]
@@ -72,6 +76,7 @@ def run(scenario: Scenario, reference: Backend, candidate: Backend | None, witne
             outcome.steps_played += 1
             step.play(session)
         session.check_earlier_results()
+        session.check_promised_costs()
     except BrokenRuleError as broken:
         outcome.failure = Failure(broken.rule, broken.difference, isinstance(broken, _RecordDiffersError))
         outcome.calls[-1] = replace(outcome.calls[-1], state=session.state)
@@ -98,7 +103,7 @@ class _Side:
     def __init__(self, outcome: Run, backend: Backend) -> None:
         scenario = outcome.scenario
         self._scenario, self._backend = scenario, backend
-        self._probes = Probes(backend, scenario.config, outcome.device_counts)
+        self._probes = Probes(backend, scenario.config, outcome.device_counts, outcome.costs)
         self.subject = scenario.component.build(backend, scenario.config)
         self.context = Context(scenario.config, backend.device, scenario.indices)
         if scenario.fill is not None:
@@ -140,6 +145,8 @@ class _Session:
         self._invariants = self._scenario.component.invariants(self.config)
         self._results: list[tuple[int, Value, Value]] = []
         self._latest_result: Value = None
+        self._at_first_cost: tuple[BrokenCost, int, State] | None = None
+        """The first broken promise of cost, with the number of steps and the observations at that time."""
         self._memory: dict[type, Any] = {}
 
     def memory(self, kind: type[T]) -> T:
@@ -183,14 +190,15 @@ class _Session:
                 _check_refusal(due, before, self.state)
             elif call.returns is not msgspec.UNSET and (found := difference(call.returns, due)):
                 raise BrokenRuleError(self._blame(call, "result", found.index), within("result", found))
-            self._compare_state(call, call.state, self.state)
+            self._compare_state(call, call.state, self.state, _is_refusal(call, due))
         except BrokenRuleError as broken:
             raise _RecordDiffersError(broken.rule, broken.difference) from None
         return due
 
     def _call_candidate(self, backend: Backend, call: Call) -> tuple[Value, State, State]:
         """Gives the result, and the observations before and after. All are on the CPU, as invariants expect."""
-        self._outcome.rules |= {rule.id for rule in _EVERY_CALL}
+        self._outcome.rules |= _EVERY_CALL
+        self._outcome.operations[call.operation.op] += 1
         try:
             # Built here, so that a constructor that raises fails a step and leaves a trace to replay.
             self._candidate = self._candidate or _Side(self._outcome, backend)
@@ -201,13 +209,22 @@ class _Session:
             raise
         except Exception as error:
             raise _raised(error) from error
+        finally:
+            self._place_costs()
+
+    def _place_costs(self) -> None:
+        costs = self._outcome.costs
+        if costs and not costs[-1].num_calls:
+            costs[:] = [cost._replace(num_calls=cost.num_calls or len(self._calls)) for cost in costs]
+            if self._at_first_cost is None and (promised := [cost for cost in costs if cost.promised]):
+                self._at_first_cost = promised[0], self._outcome.steps_played, self.state
 
     def _perform_alone(self, call: Call) -> Value:
         if self._backend is None:
             return None
         seen, before, self.state = self._call_candidate(self._backend, call)
         try:
-            self._invariants.check(call.operation, call.name, seen, before, self.state)
+            self._check_invariants(call, seen, before, self.state)
         except (AttributeError, LookupError, TypeError, ValueError) as error:  # No comparison has vetted `seen`.
             raise BrokenRuleError(call.operation.rule, Difference("result", "a usable one", repr(error))) from error
         return seen
@@ -224,9 +241,17 @@ class _Session:
         with on_host():
             if found := difference(due, seen, backend.index_dtype):
                 raise BrokenRuleError(self._blame(call, "result", found.index), within("result", found))
-            self._compare_state(call, {name: self.state[name] for name in after}, after)
-        self._invariants.check(call.operation, call.name, seen, before, after)
+            self._compare_state(call, {name: self.state[name] for name in after}, after, _is_refusal(call, due))
+        self._check_invariants(call, seen, before, after)
         self._results.append((len(self._calls), due, self._latest_result))
+
+    def _check_invariants(self, call: Call, seen: Value, before: State, after: State) -> None:
+        try:
+            self._invariants.check(call.operation, call.name, seen, before, after)
+        except BrokenRuleError as broken:
+            if _is_refusal(call, seen):
+                broken.difference = _after_refusal(broken.difference)
+            raise
 
     def check_earlier_results(self) -> None:
         if self._backend is not None:
@@ -234,20 +259,36 @@ class _Session:
                 if found := difference(due, seen, self._backend.index_dtype):
                     raise BrokenRuleError(rules.RESULTS_LAST, within(f"result of step {number}", found))
 
-    def _compare_state(self, call: Call, due: State, seen: State) -> None:
+    def check_promised_costs(self) -> None:
+        """Once all results have matched, it takes the run back to the call that first broke a promise of cost."""
+        if self._at_first_cost is not None:
+            cost, self._outcome.steps_played, self.state = self._at_first_cost
+            del self._calls[cost.num_calls :]
+            raise BrokenRuleError(cost.rule, cost.difference)
+
+    def _compare_state(self, call: Call, due: State, seen: State, refused: bool) -> None:
         for name in due:
             if found := difference(due[name], seen[name]):
-                raise BrokenRuleError(self._blame(call, name, found.index), within(name, found))
+                found = within(name, found)
+                raise BrokenRuleError(self._blame(call, name, found.index), _after_refusal(found) if refused else found)
 
     def _blame(self, call: Call, name: str, index: tuple[int, ...]) -> Rule:
         return self._scenario.component.blame(self.config, call.operation, name, index)
+
+
+def _is_refusal(call: Call, result: Value) -> bool:
+    return call.operation.returns and result is None
+
+
+def _after_refusal(found: Difference) -> Difference:
+    return replace(found, where=f"{found.where}, after the call was refused")
 
 
 def _check_refusal(result: Value, before: State, after: State) -> None:
     if not isinstance(result, IllegalCallError):
         raise BrokenRuleError(rules.ILLEGAL_REFUSED, Difference("the call", "IllegalCallError", "no error"))
     if found := difference(before, after):
-        raise BrokenRuleError(rules.ILLEGAL_REFUSED, found)
+        raise BrokenRuleError(rules.ILLEGAL_REFUSED, _after_refusal(found))
 
 
 def _raised(error: Exception) -> BrokenRuleError:

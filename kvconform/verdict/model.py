@@ -20,6 +20,29 @@ FAILURES: tuple[Outcome, ...] = ("failed", "crashed", "timed out")
 Verdict = Literal["conforms", "passes", "incomplete", "fails"]
 
 
+class Cost(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A rule of cost that was broken in a case, whatever its results were."""
+
+    rule: str
+    operation: str
+    where: str
+    seen: str
+    promised: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.rule}: {self.operation} gave {self.seen} at {self.where}"
+
+
+class Withheld(msgspec.Struct, omit_defaults=True):
+    """What a case would have compared, but for the failures that waivers cover or because it is unsupported."""
+
+    steps: int = 0
+    operations: dict[str, int] = {}
+    rules: list[str] = []
+    waivers: list[Waiver] = []
+    """Those that cover its failures. The scenarios of one case may fail in several ways."""
+
+
 class Result(msgspec.Struct, omit_defaults=True):
     case: str
     outcome: Outcome
@@ -37,21 +60,41 @@ class Result(msgspec.Struct, omit_defaults=True):
     """What a search covered: its `states`, `pairs` of calls and `histories`, and the `depth` of those."""
     fitted: list[str] = []
     """How the case was changed to fit the backend's limits."""
+    operations: dict[str, int] = {}
+    """How many calls of each operation reached the backend."""
+    dtypes: list[str] = []
+    page_sizes: list[int] = []
+    interpreted: bool = False
+    """A kernel ran in Triton's interpreter."""
+    costs: list[Cost] = []
+    withheld: Withheld | None = None
+    cause: str = ""
+    """Is equal for failures of one cause."""
+
+    @property
+    def component(self) -> str:
+        return self.case.partition("/")[0]
+
+    def gravity(self) -> int:
+        """Of two results of one case, the one with the higher number counts."""
+        return 4 if self.outcome in FAILURES else ("not run", "unsupported", "passed", "waived").index(self.outcome)
 
 
-class BackendReport(msgspec.Struct):
+class BackendReport(msgspec.Struct, omit_defaults=True):
     name: str
     """As the command line gave it."""
     facts: Facts | None
     results: list[Result]
     """One for each case of the level."""
-    required_above_level: int = 0
-    must_run: bool = True
+    required_above_level: int
+    must_run: bool
     """False for one that the run only tried by default."""
-    error: str | None = None
-    """Why it did not load."""
-    verdict: Verdict = "incomplete"
-    reasons: list[str] = []
+    error: str | None
+    """Why it did not load. In a joined report, it may have loaded for the other parts."""
+    verdict: Verdict
+    reasons: list[str]
+    scope: str = ""
+    """What the verdict is about: how many components, which device, and whose code."""
 
     def outcomes(self) -> Counter[Outcome]:
         return Counter(result.outcome for result in self.results)
@@ -60,7 +103,9 @@ class BackendReport(msgspec.Struct):
         return sum(result.steps for result in self.results)
 
 
-class Report(msgspec.Struct):
+class Report(msgspec.Struct, omit_defaults=True):
+    """Here and in `BackendReport`, only the fields that the first release did not write have a default."""
+
     format: str
     kvconform: str
     level: Level
@@ -68,12 +113,16 @@ class Report(msgspec.Struct):
     order: Order
     backends: list[BackendReport]
     rules: dict[str, str]
-    waivers: list[Waiver] = []
-    shards: list[tuple[int, int]] = []
+    waivers: list[Waiver]
+    shards: list[tuple[int, int]]
     """The K and N of each part of a split run that it holds."""
-    stopped: str | None = None
-    problems: list[str] = []
+    stopped: str | None
+    problems: list[str]
     """What fails the run, other than its cases."""
+    date: str = ""
+    """When the run began, in UTC."""
+    commands: list[str] = []
+    """The command line of the run, or of each of its parts."""
 
     def failed(self) -> bool:
         return bool(self.problems) or any(backend.verdict == "fails" for backend in self.backends)
@@ -83,8 +132,15 @@ class _Version(msgspec.Struct):
     format: str
 
 
+def report_file(path: Path) -> Path:
+    """A command takes a report's folder for its report.json."""
+    return path / "report.json" if path.is_dir() else path
+
+
 def read_report(path: Path) -> Report:
     text = read_text(path)
     if (version := parse(None, text, _Version).format) != FORMAT:
         raise BadInputError(f"unknown format {version!r}; this release reads {FORMAT}")
-    return parse(None, text, Report)
+    if not (report := parse(None, text, Report)).backends:
+        raise BadInputError("the report has no backend")
+    return report

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from kvconform.conformance.catalog import RULES
+from kvconform.contract import rules
 from kvconform.engine.errors import BadInputError
 from kvconform.engine.jsonl import read_text
 
@@ -39,7 +40,9 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         return fnmatchcase(case, self.case or "*")
 
     def waives(self, case: str, broken_rule: str | None, message: str) -> bool:
-        fits = self.rule in (None, broken_rule) and all(_has_words(message, text) for text in self.shows)
+        """A crash or a hang is covered only by a waiver that names its rule."""
+        has_rule = self.rule == broken_rule or (self.rule is None and broken_rule not in rules.OF_THE_PROCESS)
+        fits = has_rule and all(_has_words(message, text) for text in self.shows)
         return fits and self.covers(case) and not self.has_expired()
 
     def has_expired(self) -> bool:

@@ -13,12 +13,15 @@ import torch
 from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import BackendUnavailableError
 from kvconform.engine.errors import UnsupportedError
+from kvconform.engine.launches import interpreter_has_run
+from kvconform.engine.probes import BrokenCost
 from kvconform.engine.runner import Failure, run
 from kvconform.engine.scenario import Call, Scenario
 from kvconform.engine.values import is_exact
 from kvconform.reference.backend import REFERENCE
 from kvconform.worker.choice import Choice
 from kvconform.worker.facts import Facts, facts_of
+from kvconform.worker.members import lacking_members
 
 
 @dataclass(frozen=True)
@@ -30,39 +33,57 @@ class Outcome:
     failure: Failure | None
     device_works: bool = True
     device_counts: dict[str, int] = field(default_factory=dict)
+    operations: dict[str, int] = field(default_factory=dict)
+    costs: list[BrokenCost] = field(default_factory=list)
+    interpreted: bool = False
+    """A kernel ran in Triton's interpreter."""
+    lacks: list[str] = field(default_factory=list)
+    """The members of the contract's interface that the component lacks, if the scenario was an `Inspection`."""
 
 
 class Candidate:
     def __init__(self, choice: Choice, journal: Path) -> None:
-        self._backend, self._journal = choice.load(), journal
+        self._choice, self._backend, self._journal = choice, choice.load(), journal
         self.forkable = self._backend.forkable
         if not self._device_works():
             raise BackendUnavailableError(f"device {self._backend.device} does not answer")
 
     def facts(self) -> Facts:
-        return facts_of(self._backend)
+        return facts_of(self._backend, self._choice.name)
 
     def attempt(self, fields: dict[str, Any]) -> Outcome:
         """`fields` are a scenario's, with the component given by name."""
+        inspects = fields.pop("inspects", False)
         scenario = Scenario(COMPONENTS[fields.pop("component")], **fields)
         if reason := scenario.unsupported(self._backend):
             raise UnsupportedError(reason)
-        launched_before = Counter(self._backend.launches())
+        if inspects:
+            return Outcome(0, 0, {}, set(), None, lacks=lacking_members(self._backend, scenario.config))
+        launched_before, ends = self._launches(), [0]
+        interpreter_has_run()
         with self._journal.open("wb", buffering=0) as journal:
 
             def witness(call: Call, steps_played: int) -> None:
-                journal.write(pickle.dumps((call, steps_played)))
+                ends.append(ends[-1] + journal.write(pickle.dumps((call, steps_played))))
 
             done = run(scenario, REFERENCE, self._backend, witness)
+            if done.failure is not None:  # A run goes on past a broken rule of cost, but its record ends there.
+                journal.truncate(ends[len(done.calls)])
         return Outcome(
             len(done.calls),
             sum(not is_exact(call.returns) for call in done.calls),
-            dict(Counter(self._backend.launches()) - launched_before),
+            dict(self._launches() - launched_before),
             done.rules,
             done.failure,
             done.failure is None or self._device_works(),
             dict(done.device_counts),
+            dict(done.operations),
+            done.costs,
+            interpreter_has_run(),
         )
+
+    def _launches(self) -> Counter[str]:
+        return Counter({**self._backend.launches(), **self._backend.own_kernels})
 
     def _device_works(self) -> bool:
         """After some faults, every later call of a process on that device fails."""

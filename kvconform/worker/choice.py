@@ -5,9 +5,11 @@ import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kvconform.backends import load_backend
+from kvconform.backends import NAMES, load_backend
 from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.contract.backend import check_known
+from kvconform.optimized.promises import NEVER_WAITS
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,33 @@ class Choice:
     def load(self) -> Backend:
         backend = load_backend(self.name, self.device)
         try:
+            if self.impls and self.name in NAMES:
+                backend = backend.without_promises()
             for impl in self.impls:
                 component, _, path = impl.partition("=")
                 if component not in COMPONENTS or not path:
                     raise ValueError(f"--impl {impl} is not COMPONENT=module:Class with one of {', '.join(COMPONENTS)}")
                 backend = backend.with_class(component, pkgutil.resolve_name(path))
+            _check_names(backend)
             return replace(backend, profile=self.profile or backend.profile)
         except Exception as error:  # An import can raise anything.
             raise BackendUnavailableError(f"{type(error).__name__}: {error}") from error
+
+
+def _check_names(backend: Backend) -> None:
+    """Raises ValueError for an unknown component or operation. `Backend` checks its other fields itself."""
+    if odd := [each for each in backend.left_out if not (isinstance(each, tuple) and len(each) == 2)]:
+        raise ValueError(f"each entry of left_out must be a tuple of a component and an operation, not {odd[0]!r}")
+    check_known("component", backend.factories, COMPONENTS)
+    listed = [("left_out", component, [operation]) for component, operation in backend.left_out]
+    for component, operations in backend.never_waits.items():
+        if isinstance(operations, str):
+            raise ValueError(f"never_waits must have a tuple of operations for {component}, not {operations!r}")
+        # The lists that a port inherits are shared by several components, so they name more than each one has.
+        listed.append(("never_waits", component, [op for op in operations if op not in NEVER_WAITS.get(component, ())]))
+    for field, component, names in listed:
+        check_known("component", [component], COMPONENTS, f" in {field}")
+        check_known("operation", names, COMPONENTS[component].operations, f" of {component} in {field}")
 
 
 def choices(options: argparse.Namespace, default: Sequence[str]) -> list[Choice]:

@@ -4,15 +4,17 @@ import platform
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
+from typing import Any
 
 import msgspec
-import torch
 
 from kvconform.contract import Backend
 from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.configs import DTYPE_NAMES
 from kvconform.devices import device_label
+from kvconform.devices.simulated import SIMULATED
 from kvconform.reference.backend import REFERENCE
+from kvconform.worker.origin import Port, device_name, driver_of, port_of
 
 _PACKAGES = ("torch", "numpy", "triton", "triton-ascend", "torch_npu", "sglang")
 
@@ -31,7 +33,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     follows_options: bool = True
 
 
-class Facts(msgspec.Struct, frozen=True):
+class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a backend says of itself, and what it runs on."""
 
     name: str
@@ -44,19 +46,29 @@ class Facts(msgspec.Struct, frozen=True):
     warnings: list[str]
     versions: dict[str, str]
     limits: Limits = Limits()
+    driver: str = ""
+    port: Port | None = None
+    """A report of the first release has none, and no record of what each case compared."""
+
+    def is_simulated(self) -> bool:
+        return self.device.startswith(tuple(SIMULATED))
+
+    def as_interpreted(self) -> "Facts":
+        """The facts once a kernel has run in Triton's interpreter. On a simulated device all do, and it is emulated."""
+        return self if self.is_simulated() else msgspec.structs.replace(self, mode="interpreted")
 
     def target(self) -> Backend:
         """The reference with this backend's name, mode, profile and limits. Cases are planned on it."""
-        fields = msgspec.structs.asdict(self.limits) | {"mode": self.mode}
+        fields: dict[str, Any] = msgspec.structs.asdict(self.limits) | {"mode": self.mode}
         return replace(REFERENCE, name=self.name, profile=self.profile, **fields)
 
 
-def facts_of(backend: Backend) -> Facts:
+def facts_of(backend: Backend, given_as: str = "") -> Facts:
+    """`given_as` is the backend's name on the command line."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    name_of = getattr(torch.get_device_module(backend.device), "get_device_name", lambda _: platform.machine())
     limits = Limits(
         tuple(backend.dtypes),
         None if backend.page_sizes is None else tuple(sorted(backend.page_sizes)),
@@ -65,6 +77,8 @@ def facts_of(backend: Backend) -> Facts:
         *(backend.checks_calls, backend.follows_options),
     )
     return Facts(
-        *(backend.name, backend.mode, device_label(backend.device), name_of(backend.device), backend.profile),
+        *(backend.name, backend.mode, device_label(backend.device), device_name(backend.device), backend.profile),
         *(list(backend.factories), dict(backend.implementations), list(backend.warnings), versions, limits),
+        driver=backend.driver or driver_of(backend.device),
+        port=port_of(backend, given_as),
     )

@@ -15,6 +15,7 @@ from kvconform.adapters.sglang.releases import nearest_profile, profile_of, vers
 from kvconform.adapters.sglang.signatures import misfits
 from kvconform.contract import Backend, BackendUnavailableError
 
+_ASCEND_CLASS = "SGLang's Ascend class"
 _STAND_INS = "stand-ins ran in place of the vendor's kernels (torch_npu and sgl_kernel_npu), which were not tested"
 
 
@@ -27,6 +28,7 @@ def sglang_backend(device: torch.device) -> Backend:
         mode="interpreted" if sglang.interpreted else "hardware",
         profile=nearest_profile(sglang.version),
         warnings=[*version_warnings(sglang.version), *_platform_warnings(sglang), *[_STAND_INS] * sglang.simulated],
+        other_code="SGLang",
         adopt=partial(_adopt, sglang),
         forkable=device.type == "cpu" or sglang.simulated,
     )
@@ -51,7 +53,7 @@ def _choose(sglang: Installation, part: Part) -> tuple[Any, str]:
     if part.hook and (cls := sglang.handed_over(part.hook)) not in (None, stock):
         return cls, f"from the platform {type(sglang.platform).__name__}"
     if part.ascend and sglang.device.type == "npu":
-        return sglang.find(part.ascend), "SGLang's Ascend class"
+        return sglang.find(part.ascend), _ASCEND_CLASS
     return stock, "stock" if _name(stock).startswith("sglang.") else "put in by a plug-in"
 
 
@@ -70,6 +72,8 @@ def _adopt(sglang: Installation, backend: Backend, component: str, cls: Any, ori
     )
     if origin != "stock":
         backend = replace(backend, index_dtype=None)  # A port has no way to declare its width to SGLang.
+        if origin != _ASCEND_CLASS:
+            backend = replace(backend, own_classes={*backend.own_classes, component})
         if not part.obstacle(sglang) and sglang.has(part.stock):
             backend = replace(backend, warnings=[*backend.warnings, *misfits(cls, sglang.find(part.stock))])
     return replace(backend, profile=profile_of(sglang.version, cls)) if part.hook == "paged" else backend

@@ -1,0 +1,193 @@
+"""One case on one backend: its scenarios, the evidence that they give, and the account of a failure."""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import msgspec
+
+from kvconform.contract import rules
+from kvconform.engine.cause import cause
+from kvconform.engine.errors import Cell, UnsupportedError
+from kvconform.engine.plan import plan
+from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
+from kvconform.engine.runner import Failure, Run
+from kvconform.engine.scenario import Case, Plan, Scenario
+from kvconform.plugin.withheld import add_rest, of_unsupported
+from kvconform.verdict import model
+from kvconform.verdict.files import TRACES
+from kvconform.verdict.model import Cost, Result, Withheld
+from kvconform.verdict.waivers import Waiver
+from kvconform.worker.candidate import Outcome
+from kvconform.worker.worker import Worker
+
+INTERPRETED_TIME_FACTOR = 10
+"""A kernel with an instance per request takes the interpreter minutes for the largest batches."""
+FIRST_SHRINK_SECONDS = 30
+LATER_SHRINK_SECONDS = 1
+MOST_SHRUNK = 5
+"""One bug fails many cases. So only this many causes get the time for a minimal example, and only this many cases of
+each cause are shrunk at all."""
+
+_OUTCOMES: dict[rules.Rule, model.Outcome] = {rules.NO_CRASH: "crashed", rules.IN_TIME: "timed out"}
+
+
+class _Tally:
+    """The sum of the outcomes of one case. It may have thousands of scenarios, so adding one is cheap."""
+
+    def __init__(self, result: Result) -> None:
+        self.result, self.withheld = result, Withheld()
+        self._rules: set[str] = set()
+        self._configs: set[tuple[str | None, int | None]] = set()
+        self._costs: dict[Cost, None] = {}
+        self._counts: dict[str, Counter[str]] = {
+            name: Counter() for name in ("operations", "launches", "device_counts")
+        }
+
+    def add(self, outcome: Outcome, scenario: Scenario) -> None:
+        self.result.steps += outcome.steps
+        self.result.inexact_steps += outcome.inexact_steps
+        self.result.interpreted |= outcome.interpreted
+        self._rules |= outcome.rules
+        self._configs.add((getattr(scenario.config, "dtype", None), getattr(scenario.config, "page_size", None)))
+        for cost in outcome.costs:
+            found = cost.difference
+            self._costs[Cost(cost.rule.id, cost.operation, found.where, found.seen, cost.promised)] = None
+        for name, counts in self._counts.items():
+            counts.update(getattr(outcome, name))
+
+    def total(self) -> Result:
+        return msgspec.structs.replace(
+            self.result,
+            **{name: dict(counts) for name, counts in self._counts.items()},
+            rules=sorted(self._rules),
+            dtypes=sorted({dtype for dtype, _ in self._configs if dtype}),
+            page_sizes=sorted({size for _, size in self._configs if size}),
+            costs=list(self._costs),
+            withheld=self.withheld if self.withheld.waivers else None,
+        )
+
+
+class Checker:
+    """Runs cases on one backend."""
+
+    def __init__(self, worker: Worker, options: argparse.Namespace, waivers: Sequence[Waiver]) -> None:
+        self._worker, self._options, self._waivers = worker, options, waivers
+        self.facts = worker.facts
+        self._target = worker.facts.target()
+        self._causes: Counter[str] = Counter()
+        self._usual_seconds = worker.seconds
+        if self.facts.mode == "interpreted" or self.facts.is_simulated():
+            self._allow_more_time()
+
+    def check(self, case: Case, on_failure: Callable[[Result], None]) -> Result:
+        """A failure goes to `on_failure` before it is shrunk, since a signal may end the run in that time."""
+        started, seed, order = time.monotonic(), self._options.seed, self._options.order
+        if (component := case.id.partition("/")[0]) not in self.facts.components:
+            return Result(case.id, "unsupported", message=f"backend {self.facts.name} does not support {component}")
+        try:
+            planned = plan(case, seed, self._target, order)
+            tally = _Tally(Result(case.id, "passed", searched=dict(planned.searched), fitted=list(planned.fitted)))
+            failed, waiver = self._run(planned, tally)
+        except UnsupportedError as error:
+            withheld = of_unsupported(case.scenario(seed), self._target, order)
+            return Result(case.id, "unsupported", message=str(error), withheld=withheld)
+        result = tally.total()
+        result.seconds = round(time.monotonic() - started, 3)
+        if failed is not None:
+            self._describe(result, failed, waiver)
+            on_failure(result)
+            self._explain(result, failed, waiver)
+        elif not result.steps:
+            result.outcome, result.message = "failed", f"{case.id} compared nothing"
+        return result
+
+    def _run(self, planned: Plan, tally: _Tally) -> tuple[Run | None, Waiver | None]:
+        """Gives the gravest failure. It goes on after a waived one or a cost, as another may hide behind those."""
+        waived: tuple[Run | None, Waiver | None] = None, None
+        costly: Run | None = None
+        refused: Counter[str] = Counter()
+        for number, scenario in enumerate(planned.scenarios):
+            try:
+                outcome, made = self._worker.attempt(scenario)
+            except UnsupportedError as error:  # Some limits show only when the backend builds a component.
+                if not (costly or waived[0]) and (planned.searched or refused.total() == len(planned.scenarios) - 1):
+                    raise
+                refused[str(error)] += 1
+                continue
+            tally.add(outcome, scenario)
+            if outcome.interpreted and self.facts.mode != "interpreted":
+                self.facts = self.facts.as_interpreted()
+                self._allow_more_time()
+            if made.failure is None:
+                continue
+            rule = made.failure.rule.id
+            if (waiver := self._waiver_of(made, tally.result.case)) is None:
+                if rule not in rules.OF_COST:
+                    return made, None
+                costly = costly or made
+                continue
+            waived = waived if waived[0] else (made, waiver)
+            costly = costly or self._cost_behind(made, outcome, tally.result.case)
+            tally.withheld.waivers = list(dict.fromkeys([*tally.withheld.waivers, waiver]))
+            if rule not in rules.OF_COST:
+                add_rest(tally.withheld, scenario, self._target, len(made.calls))
+            if rule in rules.OF_THE_PROCESS:  # Each further one could cost a new process, or the time limit.
+                tally.add(_before_the_end(made), scenario)
+                for rest in planned.scenarios[number + 1 :]:
+                    add_rest(tally.withheld, rest, self._target, 0)
+                break
+        tally.result.fitted += [f"{count} scenarios are left out: {reason}" for reason, count in refused.items()]
+        return (costly, None) if costly else waived
+
+    def _waiver_of(self, failed: Run, case: str) -> Waiver | None:
+        assert failed.failure is not None
+        message = "\n".join(describe_failure(failed, case, self.facts)) if self._waivers else ""
+        return next((each for each in self._waivers if each.waives(case, failed.failure.rule.id, message)), None)
+
+    def _cost_behind(self, waived: Run, outcome: Outcome, case: str) -> Run | None:
+        """Gives a broken promise of cost that came before the waived failure, unless that is waived too."""
+        for cost in outcome.costs:
+            calls, failure = waived.calls[: cost.num_calls], Failure(cost.rule, cost.difference, False)
+            if cost.promised and not self._waiver_of(earlier := replace(waived, calls=calls, failure=failure), case):
+                return earlier
+        return None
+
+    def _explain(self, result: Result, failed: Run, waiver: Waiver | None) -> None:
+        assert failed.failure is not None
+        small = self._worker.shrink(failed, 0 if waiver else self._shrink_seconds(result.cause))
+        self._describe(result, small, waiver, len(failed.calls) if len(small.calls) < len(failed.calls) else None)
+        if not (waiver or failed.failure.in_reference):
+            options, choice = self._options, self._worker.choice
+            folder = options.failures or (options.report / TRACES if options.report else FAILURES_FOLDER)
+            limit = ["--time-limit", f"{options.time_limit:g}"] if options.time_limit else []
+            name = f"{choice.name}-{result.case}-seed{options.seed}"
+            lines = save_failure(small, folder, name, self.facts, choice.options() + limit)
+            result.message = "\n".join([result.message, *lines])
+
+    def _describe(self, result: Result, failed: Run, waiver: Waiver | None, shrunk_from: int | None = None) -> None:
+        assert failed.failure is not None
+        rule, found = failed.failure.rule, failed.failure.difference
+        lines = describe_failure(failed, f"{result.case}, seed {self._options.seed}", self.facts, shrunk_from)
+        result.outcome = "waived" if waiver else _OUTCOMES.get(rule, "failed")
+        result.broken_rule, result.cause = rule.id, ", ".join(filter(None, cause(rule, found)))
+        result.message = "\n".join([f"waived   {waiver.reason}", *lines] if waiver else lines)
+        result.picture = list(found.cells or [Cell(found.where, found.due, found.seen)])
+
+    def _shrink_seconds(self, key: str) -> float:
+        self._causes[key] += 1
+        if self._causes[key] == 1 and len(self._causes) <= MOST_SHRUNK:
+            return FIRST_SHRINK_SECONDS
+        return LATER_SHRINK_SECONDS if self._causes[key] <= MOST_SHRUNK else 0
+
+    def _allow_more_time(self) -> None:
+        if self._usual_seconds and not self._options.time_limit:
+            self._worker.seconds = self._usual_seconds * INTERPRETED_TIME_FACTOR
+
+
+def _before_the_end(made: Run) -> Outcome:
+    """A process that ends sends no outcome, but its journal has the calls that were compared up to then."""
+    held_to = {*rules.OF_THE_PROCESS, *(call.operation.rule.id for call in made.calls)}
+    return Outcome(0, 0, {}, held_to, None, operations=Counter(call.operation.op for call in made.calls))
