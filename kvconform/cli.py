@@ -2,15 +2,26 @@
 
 import argparse
 import pkgutil
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from kvconform import __version__
-from kvconform.options import DEVICE_HELP, add_backend_options, add_choice_options, add_compare_options, add_run_options
+from kvconform.options import (
+    DEVICE_HELP,
+    add_backend_options,
+    add_choice_options,
+    add_compare_options,
+    add_merge_options,
+    add_run_options,
+)
 
 _SUITES = {"run": "conformance", "bench": "benchmarks"}
 """The commands that are pytest on a folder of the package."""
+INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +32,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.append(str(Path.cwd()))  # For `--backend module:attribute` with a module in this folder.
     if options.command in _SUITES:
         return _run(_SUITES[options.command], words[1:])
-    return int(pkgutil.resolve_name(f"kvconform.commands.{options.command.replace('-', '_')}:main")(options))
+    try:
+        # A workload has nothing to clean up, and a handler could not end a call that hangs in the port's C code.
+        with nullcontext() if options.command == "workload" else _signals_as_ctrl_c():
+            return int(pkgutil.resolve_name(f"kvconform.commands.{options.command.replace('-', '_')}:main")(options))
+    except KeyboardInterrupt:
+        print("kvconform: interrupted", file=sys.stderr)
+        return INTERRUPTED
+
+
+@contextmanager
+def _signals_as_ctrl_c() -> Iterator[None]:
+    """Lets SIGTERM and SIGHUP raise KeyboardInterrupt. One that is ignored, as under `nohup`, stays so."""
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,8 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     faults.add_argument("--json", action="store_true", help="prints one JSON object in place of the table")
 
     merge = command("merge", "Join the reports of a split run", "Exit 0: it passes. 1: it fails. 2: bad input.")
-    merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT", help="a report's folder, or its report.json")
-    merge.add_argument("--report", type=Path, required=True, metavar="DIR", help="where the joined report goes")
+    add_merge_options(merge.add_argument)
     return parser
 
 

@@ -1,12 +1,19 @@
 """The main function of a worker process."""
 
+import copyreg
 import faulthandler
 import os
 import pickle
+import sys
+import tempfile
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
 
 from kvconform.contract import BackendUnavailableError
 from kvconform.engine.errors import BadInputError, UnsupportedError
@@ -15,19 +22,55 @@ from kvconform.worker.choice import Choice
 from kvconform.worker.standby import stand_by
 
 
+def _unset() -> msgspec.UnsetType:
+    return msgspec.UNSET
+
+
+# Left to itself, pickle searches all loaded modules for this constant, at a cost of milliseconds for each call.
+copyreg.pickle(msgspec.UnsetType, lambda _: (_unset, ()))
+
+
+class _ImportNotes:
+    """An import finder that finds nothing. It writes the name of each module that is asked for, once, to a file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._names: set[str] = set()
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name not in self._names and not self._file.closed:
+            self._names.add(name)
+            self._file.write(name.encode())
+
+
+@contextmanager
+def _imports_as_progress(journal: Path) -> Iterator[None]:
+    """Lets the journal grow while a backend loads. A loop that tries one import over and over is still a hang."""
+    with journal.open("wb", buffering=0) as file:
+        sys.meta_path.insert(0, notes := _ImportNotes(file))
+        try:
+            yield
+        finally:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not notes]
+
+
 def serve(connection: Connection, choice: Choice, journal: Path, log: Path) -> None:
-    """Says that it has started, then sends the facts, then an outcome or an error for each scenario."""
+    """Sends its process id, then the facts, then an outcome or an error for each scenario."""
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
     faulthandler.enable(output, all_threads=False)
-    connection.send(None)
+    connection.send(os.getpid())
     try:
-        candidate = Candidate(choice, journal)
+        with _imports_as_progress(journal):
+            candidate = Candidate(choice, journal)
+            facts = candidate.facts()
     except BackendUnavailableError as error:
         connection.send(error)
         return
-    connection.send(candidate.facts())
+    # The keeper removes this folder after a crash too. A port has by now chosen the places of its lasting caches.
+    tempfile.tempdir = str(journal.parent)
+    connection.send(facts)
     if candidate.forkable:
         faulthandler.disable()
         stand_by(connection)

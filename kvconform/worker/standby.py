@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from kvconform.worker.descendants import adopt_orphans, descendants, kill_descendants, wait_for
+
 _NO_DEVICES = ("/dev/null", "/dev/pts", "/dev/tty", "/dev/urandom", "/dev/shm")
 _DYING_SECONDS = 1
 
@@ -28,28 +30,27 @@ def stand_by(connection: Connection) -> None:
     """
     if threading.active_count() > 1 or _holds_a_device():
         return
+    adopt_orphans()
+    started_by_the_load = descendants(os.getpid())
     while fork := os.fork():
-        _, status = _wait_for(fork)
+        code = _wait_for(fork)
+        kill_descendants(spared=started_by_the_load)
         try:
-            connection.send(Ended(os.waitstatus_to_exitcode(status)))
+            connection.send(Ended(code))
         except OSError:
             os._exit(0)
     torch.set_num_threads(1)  # OpenMP's workers stayed behind.
 
 
-def _wait_for(fork: int) -> tuple[int, int]:
+def _wait_for(fork: int) -> int:
     def abort(*_: object) -> None:
         os.kill(fork, signal.SIGABRT)  # It hangs, and is to write down where.
         time.sleep(_DYING_SECONDS)
-        os.kill(fork, signal.SIGKILL)
         os._exit(1)
 
     signal.signal(signal.SIGABRT, abort)
     try:
-        return os.waitpid(fork, 0)
-    except KeyboardInterrupt:
-        os.kill(fork, signal.SIGKILL)
-        os._exit(1)
+        return wait_for(fork)
     finally:
         signal.signal(signal.SIGABRT, signal.SIG_DFL)
 

@@ -1,8 +1,10 @@
 """The run's side: one backend, in a process that is replaced whenever it ends."""
 
+import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +24,24 @@ from kvconform.worker.facts import Facts
 from kvconform.worker.process import Process
 from kvconform.worker.serve import serve
 
+_OWN_SECONDS_PER_STEP = 2e-4
+"""The suite unpacks all steps before the first call, and compares all results again after the last."""
+
 
 class DeadDeviceError(Exception):
     """A backend that loaded once does not load again."""
 
 
 class Worker:
-    """`seconds` limits each scenario, and the loading of the backend. Without it, the backend runs in this process."""
+    """Runs scenarios on one backend. Without `seconds`, it does so in this process and with no time limit.
+
+    The limit is on progress: a backend hangs if that time goes by with no new call, or no new import while it loads.
+    """
 
     def __init__(self, choice: Choice, seconds: float | None) -> None:
         """Raises BackendUnavailableError, also if loading the backend crashes or hangs."""
         self.choice, self.seconds = choice, seconds
-        self._folder = tempfile.TemporaryDirectory(prefix="kvconform-")
-        self._journal = Path(self._folder.name, "journal")
+        self._journal: Path | None = None
         self._process: Process | None = None
         self._candidate: Candidate | None = None
         try:
@@ -46,19 +53,21 @@ class Worker:
     def attempt(self, scenario: Scenario) -> tuple[Outcome, Run]:
         """If it failed, the run has the calls that were made, without their results."""
         made = Run(replace(scenario, config=with_profile(scenario.config, self.facts.profile)))
-        self._journal.write_bytes(b"")
+        journal = self._journal or self._restart()
+        journal.unlink(missing_ok=True)  # On ext4, emptying it would cost a write to the disk for each scenario.
         try:
             outcome = self._ask(vars(scenario) | {"component": scenario.component.name})
         except BrokenRuleError as ended:
             alive = self._process is not None and self._process.is_alive()
             outcome = Outcome(0, 0, {}, set(), Failure(ended.rule, ended.difference, False), device_works=alive)
+        made.failure = outcome.failure
+        if outcome.failure is not None and journal.exists():
+            for call, made.steps_played in read_journal(journal):
+                made.calls.append(call)
         if not outcome.device_works:
             self._stop()
         if outcome.failure is None:
             return outcome, made
-        made.failure = outcome.failure
-        for call, made.steps_played in read_journal(self._journal):
-            made.calls.append(call)
         if not made.calls:
             raise DeadDeviceError(f"backend {self.choice.name} ended before a case's first call")
         return replace(outcome, steps=len(made.calls)), made
@@ -73,41 +82,44 @@ class Worker:
 
     def close(self) -> None:
         self._stop()
-        self._folder.cleanup()
         if self.seconds is None:
             close_simulation()
 
     def _ask(self, fields: dict[str, Any]) -> Outcome:
-        if self._process is None and self._candidate is None:
-            try:
-                self._start()
-            except BackendUnavailableError as error:
-                cause = f"backend {self.choice.name} does not start again on {self.facts.device}: {error}"
-                raise DeadDeviceError(f"the device is dead: {cause}") from error
         if self._candidate is not None:
             return self._candidate.attempt(fields)
         assert self._process is not None
         assert self.seconds is not None
-        outcome: Outcome = self._process.ask(cloudpickle.dumps(fields), self.seconds)
+        own_seconds = len(fields["steps"]) * _OWN_SECONDS_PER_STEP
+        outcome: Outcome = self._process.ask(cloudpickle.dumps(fields), self.seconds, own_seconds)
         return outcome
 
+    def _restart(self) -> Path:
+        try:
+            self._start()
+        except BackendUnavailableError as error:
+            self._stop()
+            cause = f"backend {self.choice.name} does not start again on {self.facts.device}: {error}"
+            raise DeadDeviceError(f"the device is dead: {cause}") from error
+        assert self._journal is not None
+        return self._journal
+
     def _start(self) -> Facts:
+        self._journal = Path(tempfile.mkdtemp(prefix="kvconform-"), "journal")
         if self.seconds is None:
             self._candidate = Candidate(self.choice, self._journal)
             return self._candidate.facts()
         try:
-            self._process = Process(serve, self.choice, self._journal, log=Path(self._folder.name, "log"))
+            self._process = Process(partial(serve, choice=self.choice), self._journal)
             facts: Facts = self._process.answer(self.seconds)
         except BrokenRuleError as ended:
-            self._stop()
             due, seen, where = ended.difference.due, ended.difference.seen, ended.difference.where
             raise BackendUnavailableError(f"loading it gave {seen}, not {due}, at {where}") from None
-        except BackendUnavailableError:
-            self._stop()
-            raise
         return facts
 
     def _stop(self) -> None:
         if self._process is not None:
             self._process.close()
-        self._process = self._candidate = None
+        if self._journal is not None:
+            shutil.rmtree(self._journal.parent, ignore_errors=True)
+        self._process = self._candidate = self._journal = None
