@@ -5,7 +5,8 @@ import sys
 
 from kvconform.engine.errors import BadInputError
 from kvconform.verdict import summary
-from kvconform.verdict.files import TRACES, clear_folder, write_report
+from kvconform.verdict.files import write_report
+from kvconform.verdict.folder import TRACES, clear_folder
 from kvconform.verdict.judge import judge
 from kvconform.verdict.merge import merge, missing_shards
 from kvconform.verdict.model import read_report, report_file

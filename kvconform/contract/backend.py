@@ -1,5 +1,6 @@
 """A backend: component factories, and one declaration of what they support."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -155,11 +156,18 @@ def check_known(kind: str, given: Collection[Any], known: Collection[Any], where
 
 
 def name_of(code: Any) -> str:
-    """The dotted name of a class or a function. A function's is that of its source, even under `functools.wraps`."""
-    while isinstance(code, partial):
-        code = code.func
+    """The dotted name of a class or a function.
+
+    A wrapper has the module of its own source, even under `functools.wraps`. Only those of Python and torch are
+    looked through.
+    """
+    if isinstance(code, partial):
+        return name_of(code.func)
     named = code if hasattr(code, "__qualname__") else type(code)
-    return f"{getattr(code, '__globals__', {}).get('__name__', named.__module__)}.{named.__qualname__}"
+    module = getattr(code, "__globals__", {}).get("__name__", named.__module__) or ""
+    if hasattr(code, "__wrapped__") and module.partition(".")[0] in {"torch", *sys.stdlib_module_names}:
+        return name_of(code.__wrapped__)
+    return f"{module}.{named.__qualname__}"
 
 
 def is_a_ports(code: Any) -> bool:

@@ -17,7 +17,7 @@ from kvconform.engine.runner import Failure, Run
 from kvconform.engine.scenario import Case, Plan, Scenario
 from kvconform.plugin.withheld import add_rest, of_unsupported
 from kvconform.verdict import model
-from kvconform.verdict.files import TRACES
+from kvconform.verdict.folder import TRACES
 from kvconform.verdict.model import Cost, Result, Withheld
 from kvconform.verdict.waivers import Waiver
 from kvconform.worker.candidate import Outcome

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,31 +15,15 @@ from kvconform.engine.jsonl import write_whole
 from kvconform.engine.report import describe_backend, saved_trace, with_trace_at, without_paths
 from kvconform.verdict import summary
 from kvconform.verdict.evidence import by_component
+from kvconform.verdict.folder import TRACES
 from kvconform.verdict.groups import groups
 from kvconform.verdict.model import FAILURES, OUTCOMES, BackendReport, Report
 from kvconform.verdict.scope import not_tested
 from kvconform.verdict.words import counted
 
-TRACES = Path("traces")
 _JUNIT_TAGS = {"failed": "failure", "crashed": "error", "timed out": "error"}
 _NOT_TEXT = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 """What XML cannot hold."""
-
-
-def clear_folder(folder: Path) -> None:
-    """Removes an earlier report and its traces, and nothing else. Raises OSError if the folder cannot be written."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        had_report = (folder / "report.json").exists()
-        for name in ("report.json", "junit.xml", "report.html"):
-            (folder / name).unlink(missing_ok=True)
-        if (traces := folder / TRACES).exists():
-            tempfile.TemporaryFile(dir=traces).close()
-        for trace in traces.glob("*-seed*.jsonl") if had_report else ():
-            trace.unlink()
-    except OSError as error:
-        raise OSError(f"the report cannot be written to {folder}: {error.strerror}") from error
 
 
 def command_line(words: Sequence[str]) -> str:

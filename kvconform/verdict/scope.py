@@ -21,6 +21,8 @@ def scope(backend: BackendReport, facts: Facts) -> str:
     classes = [name for name in facts.port.classes if name in compared]
     own = [f"{counted(len(kernels), 'kernel')} ({listed(kernels, 4)})"] * bool(kernels)
     own += [f"{counted(len(classes), 'class')} (for {listed(classes, 4)})"] * bool(classes)
+    if not own and (facts.port.kernels or facts.port.classes):  # A call that ends the process leaves no count.
+        return f"{where}; none of the port's code is known to have run"
     if not own:
         return f"{where}; no code was the port's, and all that ran is {facts.port.other_code}'s"
     rest = f", and the rest is {facts.port.other_code}'s" * bool(compared - set(classes))
@@ -69,7 +71,8 @@ def _undeclared(facts: Facts) -> Iterator[str]:
         yield f"Options that the backend does not declare: {listed(lacking)}."
     left_out = defaultdict(list)
     for component, operation in limits.left_out:
-        left_out[component].append(operation)
+        if component in COMPONENTS and operation in COMPONENTS[component].operations:
+            left_out[component].append(operation)
     for component in facts.components:
         if operations := left_out[component]:
             yield f"Operations of {component} that the backend leaves out: {listed(operations)}."

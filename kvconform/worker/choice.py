@@ -50,11 +50,14 @@ def _check_names(backend: Backend) -> None:
     for component, operations in backend.never_waits.items():
         if isinstance(operations, str):
             raise ValueError(f"never_waits must have a tuple of operations for {component}, not {operations!r}")
-        # The lists that a port inherits are shared by several components, so they name more than each one has.
-        listed.append(("never_waits", component, [op for op in operations if op not in NEVER_WAITS.get(component, ())]))
+        inherited = NEVER_WAITS.get(component, ())
+        listed.append(("never_waits", component, [name for name in operations if name not in inherited]))
     for field, component, names in listed:
         check_known("component", [component], COMPONENTS, f" in {field}")
-        check_known("operation", names, COMPONENTS[component].operations, f" of {component} in {field}")
+        # One list may serve several pools, say, and so name more operations than each of them has.
+        family = [each for name, each in COMPONENTS.items() if name.split(".")[0] == component.split(".")[0]]
+        unknown = [name for name in names if not any(name in each.operations for each in family)]
+        check_known("operation", unknown, COMPONENTS[component].operations, f" of {component} in {field}")
 
 
 def choices(options: argparse.Namespace, default: Sequence[str]) -> list[Choice]:
