@@ -15,6 +15,7 @@ from kvconform.options import (
     add_backend_options,
     add_choice_options,
     add_compare_options,
+    add_diff_options,
     add_merge_options,
     add_run_options,
 )
@@ -107,6 +108,9 @@ def _parser() -> argparse.ArgumentParser:
 
     merge = command("merge", "Join the reports of a split run", "Exit 0: it passes. 1: it fails. 2: bad input.")
     add_merge_options(merge.add_argument)
+
+    diff = command("diff", "Compare two reports", "Exit 1: a new failure, or lost coverage. 2: bad input.")
+    add_diff_options(diff.add_argument)
     return parser
 
 
