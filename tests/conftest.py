@@ -48,3 +48,27 @@ def run_on(kvconform, tmp_path):
         return code, output, read_report(path) if path.exists() else None
 
     return call
+
+
+@pytest.fixture
+def run_port(kvconform, tmp_path):
+    """Runs the cases that `-k` selects on a port of tests/verdict_ports.py. Gives the exit code, output and report."""
+
+    def call(name, cases, *options, report="report", device="cpu", in_process=True):
+        arguments = ["--backend", f"tests.verdict_ports:{name}", "--device", device, "--report", report, "-k", cases]
+        code, output = kvconform("run", *arguments, *["--in-process"] * in_process, *options)
+        return code, output, read_report(tmp_path / report / "report.json")
+
+    return call
+
+
+@pytest.fixture
+def waivers(tmp_path):
+    """Writes a file with one waiver that has these keys, and gives the options that apply it."""
+
+    def write(**keys):
+        lines = [f"{key} = {json.dumps(value)}" for key, value in {"reason": "known", **keys}.items()]
+        (tmp_path / "waivers.toml").write_text("\n".join(["[[waiver]]", *lines]))
+        return "--waivers", tmp_path / "waivers.toml"
+
+    return write
