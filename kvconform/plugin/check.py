@@ -133,11 +133,11 @@ class Checker:
             costly = costly or self._cost_behind(made, outcome, tally.result.case)
             tally.withheld.waivers = list(dict.fromkeys([*tally.withheld.waivers, waiver]))
             if rule not in rules.OF_COST:
-                add_rest(tally.withheld, scenario, self._target, len(made.calls))
+                add_rest(tally.withheld, scenario, self._target, made.calls)
             if rule in rules.OF_THE_PROCESS:  # Each further one could cost a new process, or the time limit.
                 tally.add(_before_the_end(made), scenario)
                 for rest in planned.scenarios[number + 1 :]:
-                    add_rest(tally.withheld, rest, self._target, 0)
+                    add_rest(tally.withheld, rest, self._target)
                 break
         tally.result.fitted += [f"{count} scenarios are left out: {reason}" for reason, count in refused.items()]
         return (costly, None) if costly else waived

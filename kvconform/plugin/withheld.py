@@ -1,26 +1,33 @@
 """Runs on the reference what a backend did not get to, and so learns what is missing from its evidence."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from kvconform.contract import Backend
 from kvconform.contract.configs import DTYPE_NAMES
-from kvconform.engine.errors import BadInputError, UnsupportedError
-from kvconform.engine.runner import Run, run
-from kvconform.engine.scenario import Order, Scenario
+from kvconform.engine.errors import EXPECTED, BadInputError, UnsupportedError
+from kvconform.engine.runner import run
+from kvconform.engine.scenario import Call, Order, Scenario
 from kvconform.reference.backend import REFERENCE
 from kvconform.verdict.model import Withheld
 
 
-def add_rest(withheld: Withheld, scenario: Scenario, target: Backend, num_made: int) -> None:
-    """Adds what follows the first `num_made` calls of a scenario."""
-    if whole := _on_reference(scenario, target):
-        rest = [call for call in whole.calls[num_made:] if not scenario.lacks(target, call.operation)]
-        withheld.steps += len(rest)
-        withheld.operations = dict(Counter(withheld.operations) + Counter(call.operation.op for call in rest))
-        if not any(scenario.lacks(target, call.operation) for call in whole.calls):
-            withheld.rules = sorted({*withheld.rules, *whole.rules})
+def add_rest(withheld: Withheld, scenario: Scenario, target: Backend, made: Sequence[Call] = ()) -> None:
+    """Adds what follows the calls that were made.
+
+    The last of those failed and is waived. Its operation is thus known to be broken, and is not missing.
+    """
+    waived = made[-1].operation.op if made else None
+    operations, rules = Counter(withheld.operations), set(withheld.rules)
+    for call, held_to in _on_reference(scenario, target)[len(made) :]:
+        if not scenario.lacks(target, call.operation):
+            withheld.steps += 1
+            if call.operation.op != waived:
+                operations[call.operation.op] += 1
+                rules |= held_to
+    withheld.operations, withheld.rules = dict(operations), sorted(rules)
 
 
 def of_unsupported(scenario: Scenario, target: Backend, order: Order) -> Withheld | None:
@@ -35,14 +42,21 @@ def of_unsupported(scenario: Scenario, target: Backend, order: Order) -> Withhel
         return None
     withheld = Withheld()
     with suppress(UnsupportedError):
-        add_rest(withheld, scenario.in_any_order() if order == "any" else scenario, target, 0)
+        add_rest(withheld, scenario.in_any_order() if order == "any" else scenario, target)
     if any_page.unsupported(scenario.config):  # The rules of casts do depend on the dtype.
         withheld.rules = []
     return withheld if withheld.steps else None
 
 
-def _on_reference(scenario: Scenario, target: Backend) -> Run | None:
-    reference = replace(REFERENCE, profile=target.profile)
+def _on_reference(scenario: Scenario, target: Backend) -> list[tuple[Call, set[str]]]:
+    """Gives each call with the ids of the rules that `target` would be held to in it."""
+    reference, before_each = replace(REFERENCE, profile=target.profile), []
+
+    def witness(*_: object) -> None:
+        before_each.append(set(EXPECTED.get()))
+        EXPECTED.get().clear()
+
     with suppress(BadInputError, UnsupportedError):
-        return run(scenario, reference, reference)
-    return None
+        done = run(scenario, reference, replace(reference, keeps_padding_slot=target.keeps_padding_slot), witness)
+        return list(zip(done.calls, [*before_each[1:], done.rules], strict=False))
+    return []

@@ -20,7 +20,7 @@ _PACKAGES = ("torch", "numpy", "triton", "triton-ascend", "torch_npu", "sglang")
 
 
 class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The fields of `Backend` that generated cases are fitted to."""
+    """The fields of `Backend` that decide what its cases compare."""
 
     dtypes: tuple[str, ...] = DTYPE_NAMES
     page_sizes: tuple[int, ...] | None = None
@@ -31,6 +31,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     eviction_policies: tuple[str, ...] = EVICTION_POLICIES
     checks_calls: bool = True
     follows_options: bool = True
+    keeps_padding_slot: bool = True
 
 
 class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -74,7 +75,7 @@ def facts_of(backend: Backend, given_as: str = "") -> Facts:
         None if backend.page_sizes is None else tuple(sorted(backend.page_sizes)),
         tuple(sorted(backend.left_out)),
         *(backend.namespaces, backend.eagle_keys, backend.need_sort, tuple(backend.eviction_policies)),
-        *(backend.checks_calls, backend.follows_options),
+        *(backend.checks_calls, backend.follows_options, backend.keeps_padding_slot),
     )
     return Facts(
         *(backend.name, backend.mode, device_label(backend.device), device_name(backend.device), backend.profile),
