@@ -59,11 +59,11 @@ def test_the_verdict_says_when_no_code_was_the_ports(run_port):
     [
         ("idle_kernel", "the port's kernel store never ran"),
         ("idle_class", f"the port's class for {TOKEN} never ran"),
-        ("unreachable_component", "no step of pool.mha was compared: backend port does not support dtype"),
+        ("unreachable_component", f"no step of {TOKEN} was compared: backend port does not support page_size 1"),
     ],
 )
 def test_what_was_supplied_or_declared_and_never_ran_is_named(run_port, port, gap):
-    code, _, report = run_port(port, f"{SMALL} or pool.mha/")
+    code, _, report = run_port(port, f"{SMALL} or {TOKEN}/")
     assert (code, report.backends[0].verdict) == (0, "incomplete")
     assert any(reason.startswith(gap) for reason in report.backends[0].reasons)
 
@@ -191,7 +191,7 @@ def test_no_built_in_class_lacks_a_member(name):
 
 
 def test_the_summary_and_the_page_say_what_was_fitted_and_searched(run_port, tmp_path):
-    _, output, report = run_port("without_clear", f"{TOKEN}/traffic/page1")
+    _, output, report = run_port("without_groups", f"{TOKEN}/traffic/page1")
     fitted = "steps are left out, as the backend lacks their calls"
     assert fitted in output
     assert fitted in (tmp_path / "report/report.html").read_text()

@@ -81,10 +81,10 @@ def test_diff_gives_what_newly_fails_newly_passes_and_is_lost(run_port, kvconfor
 
 
 def test_diff_sees_a_loss_in_a_case_that_still_passes(run_port, kvconform):
-    for port in ("sound", "without_clear"):
+    for port in ("sound", "without_groups"):
         assert run_port(port, f"{TOKEN}/traffic/page1", report=port)[0] == 0
-    code, output = kvconform("diff", "sound", "without_clear")
-    assert (code, f"{TOKEN} is no longer compared with clear" in output) == (1, True)
+    code, output = kvconform("diff", "sound", "without_groups")
+    assert (code, f"{TOKEN} is no longer compared with free_group_" in output) == (1, True)
 
 
 def test_diff_names_a_file_that_is_no_report(kvconform, tmp_path):

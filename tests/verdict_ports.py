@@ -69,7 +69,7 @@ def idle_class(device):
 
 
 def unreachable_component(device):
-    return replace(with_kernels("port", device).only(SMALL, "pool.mha"), dtypes=())
+    return replace(with_kernels("port", device).only(SMALL, TOKEN), page_sizes=(16, 256))
 
 
 def interpreted_in_secret(device):
@@ -113,6 +113,10 @@ def sound(device):
 
 def without_clear(device):
     return replace(sound(device), left_out=[(TOKEN, "clear")])
+
+
+def without_groups(device):
+    return replace(sound(device), left_out=[(TOKEN, "free_group_begin"), (TOKEN, "free_group_end")])
 
 
 def one_off(device):
