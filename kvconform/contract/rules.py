@@ -18,7 +18,7 @@ ILLEGAL_REFUSED = Rule(
 )
 SIGNATURE = Rule("call.signature", "A method has SGLang's name, and takes SGLang's arguments in their order.")
 NO_CRASH = Rule("call.no-crash", "A call does not end the process.")
-IN_TIME = Rule("call.in-time", "A case ends within the time limit.")
+IN_TIME = Rule("call.in-time", "A call ends within the time limit.")
 
 MAX_VARIANTS = 8
 NO_WAIT = Rule("call.no-wait", "A call that the backend lists in `never_waits` never waits for the device.")
