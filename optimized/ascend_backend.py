@@ -24,7 +24,7 @@ backend, so caches, tiers and the lifecycle have Ascend's slots and layouts too.
 
 
 def npu_backend(device: torch.device, operators: npu.Operators, fia: bool = False) -> Backend:
-    """The FIA form changes the MHA pool alone, so that backend has no other component."""
+    """Builds the backend `npu`, or with `fia` the backend `npu-fia`, which has only the MHA pool in its FIA form."""
     kernels = npu.kernels(operators)
     shared = assemble("npu-fia" if fia else "npu", kernels, device, "hardware")
     own = {name: partial(cls, kernels=kernels, device=device) for name, cls in _CLASSES.items()}

@@ -31,6 +31,7 @@ def assemble(
     launches: Callable[[], Mapping[str, int]] = dict,
     compressor_kernels: CompressorKernels = portable_compressor.KERNELS,
 ) -> Backend:
+    """Builds a backend whose optimized classes all use these kernels on this device."""
     portable_step = {portable_compressor.KERNELS.write, portable_compressor.KERNELS.compress}
     step_waits = portable_step & {compressor_kernels.write, compressor_kernels.compress}
     return Backend(

@@ -1,4 +1,4 @@
-"""Preconditions. Those that read a tensor wait for its device, so callers run them only with `debug` on."""
+"""The checks of a call's legality. Those that read a tensor wait for its device, so they run only with `debug` on."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def check(condition: object, problem: str) -> None:
 
 
 def check_none(wrong: Tensor, values: Tensor, problem: str) -> None:
-    """`problem` has `{}` where the first wrong value goes."""
+    """Refuses the call if any of `wrong` is true. The first such value takes the place of `{}` in `problem`."""
     if wrong.any():
         raise IllegalCallError(problem.format(values[wrong][0].item()))
 
@@ -30,7 +30,10 @@ def check_unique(values: Tensor, noun: str) -> None:
 
 
 def check_vectors(*indices: Tensor) -> int:
-    """Gives their length. It reads no data, so it is always on: a kernel must not run past its shortest argument."""
+    """Checks that these are integer vectors of one length, and gives that length.
+
+    It reads no data, so it is always on: a kernel must not run past its shortest argument.
+    """
     length = indices[0].numel()
     for vector in indices:
         if vector.shape != (length,) or vector.dtype not in _INDEX_DTYPES:

@@ -82,7 +82,7 @@ def _frees_host_pages_in_flight(self, params, original=TieredCache.init_load_bac
     slots, node = original(self, params)
     for each in node.upward():
         each.loading = False
-        self._check_settled(each)
+        self._update_settled(each)
     return slots, node
 
 

@@ -8,7 +8,16 @@ from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4C
 from kvconform.contract.allocators.mamba import MambaConfig
 from kvconform.contract.allocators.unified import UnifiedSwaConfig
 from kvconform.contract.backend import Backend
-from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
+from kvconform.contract.caches import (
+    EvictParams,
+    EvictResult,
+    InsertParams,
+    InsertResult,
+    MatchPrefixParams,
+    MatchResult,
+    NodeInfo,
+    RadixKey,
+)
 from kvconform.contract.caches.configs import ChunkConfig, MambaRadixConfig, PageHashConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.caches.requests import OutOfSlotsError, Req
 from kvconform.contract.compressor import CompressStepConfig, CompressWindowsConfig, DecodePlanConfig, PrefillPlanConfig
@@ -38,6 +47,7 @@ __all__ = [
     "Dsv4IndexConfig",
     "Dsv4KvConfig",
     "EvictParams",
+    "EvictResult",
     "FileStoreConfig",
     "HiSparseC4Config",
     "HiSparseConfig",
@@ -50,13 +60,16 @@ __all__ = [
     "IllegalCallError",
     "InitLoadBackParams",
     "InsertParams",
+    "InsertResult",
     "LifecycleConfig",
     "MambaConfig",
     "MambaRadixConfig",
     "MatchPrefixParams",
+    "MatchResult",
     "MhaConfig",
     "MlaConfig",
     "MlaIndexedConfig",
+    "NodeInfo",
     "OutOfSlotsError",
     "PageHashConfig",
     "PagedConfig",

@@ -8,26 +8,34 @@ DtypeName = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e
 DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
 
 MergeRule = Literal["tokens", "tokens_per_request", "exact"]
-"""How a paged `need_sort` pool estimates the pages of an extend or a decode, and so when it merges."""
+"""How a paged allocator with `need_sort` estimates the pages that a batch needs, and so when it merges its lists."""
 
 FreeRule = Literal["anywhere", "page_start"]
-"""Where a segment may start. With `page_start`, a window allocator also frees each side as a paged pool does:
-it unmaps at once even in a group, frees segments in row order, and needs a peer for each page that it takes by its
-first slot (in a segment, or at page size 1). DeepSeek-V4's `free_full` then frees device pages too."""
+"""Where a freed segment may start: "anywhere" in SGLang 0.5, and only at a "page_start" in SGLang 1.0.
+
+With "page_start", a window allocator also frees each side as a paged pool does. It unmaps at once even in a group, and
+frees segments in row order. A page that it takes by its first slot (in a segment, or at page size 1) must have a window
+page. DeepSeek-V4's `free_full` then frees device pages too.
+"""
 
 GenerationRule = Literal["reset", "kept"]
 """What `clear` does to the generations of the request table's rows."""
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The description from which a backend builds one component. `component` names that component."""
+
     component: ClassVar[str]
 
     def options(self) -> tuple[str, ...]:
-        """The fields that a profile sets, as far as they matter to this config. None leaves one open."""
+        """Names the fields that a profile sets, as far as they matter to this config.
+
+        A value of None leaves one open.
+        """
         return ()
 
     def parts(self) -> tuple["Config", ...]:
-        """The components that this one is built from. If there are any, its factory also gets `create=`."""
+        """Gives the configs of the components inside this one. If there are any, its factory also gets `create=`."""
         return ()
 
     def _at_least(self, least: int, *names: str) -> None:
@@ -37,7 +45,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 class AllocatorConfig(Config, frozen=True, kw_only=True):
-    """`size` counts slots. With `debug`, optimized code checks its calls as the reference always does."""
+    """The fields that every allocator has. `size` counts slots, without the padding page.
+
+    With `need_sort`, freed pages wait in a list of their own until a merge sorts them in. With `debug`, optimized code
+    checks its calls as the reference always does.
+    """
 
     size: int
     page_size: int
@@ -50,6 +62,8 @@ class AllocatorConfig(Config, frozen=True, kw_only=True):
 
 
 class TokenConfig(AllocatorConfig, frozen=True, kw_only=True):
+    """The config of an allocator of single slots."""
+
     component = "allocator.token"
     page_size: int = 1
 
@@ -60,7 +74,7 @@ class TokenConfig(AllocatorConfig, frozen=True, kw_only=True):
 
 
 class ExtendingConfig(AllocatorConfig, frozen=True, kw_only=True):
-    """Of an allocator that has `alloc_extend` and `alloc_decode`."""
+    """The config of an allocator that has `alloc_extend` and `alloc_decode`."""
 
     merge_rule: MergeRule | None = None
 
@@ -74,7 +88,7 @@ class ExtendingConfig(AllocatorConfig, frozen=True, kw_only=True):
 
 
 class SegmentedConfig(ExtendingConfig, frozen=True, kw_only=True):
-    """Of an allocator whose frees changed with SGLang 1.0."""
+    """The config of an allocator whose frees of segments changed with SGLang 1.0."""
 
     free_rule: FreeRule | None = None
 
@@ -88,11 +102,13 @@ class SegmentedConfig(ExtendingConfig, frozen=True, kw_only=True):
 
 
 class PagedConfig(SegmentedConfig, frozen=True, kw_only=True):
+    """The config of an allocator of whole pages."""
+
     component = "allocator.paged"
 
 
 class SwaConfig(SegmentedConfig, frozen=True, kw_only=True):
-    """`size` is the full pool's and `size_swa` the window pool's."""
+    """The config of an allocator with a full pool of `size` slots and a sliding-window pool of `size_swa`."""
 
     component = "allocator.swa"
     size_swa: int
@@ -106,7 +122,7 @@ class SwaConfig(SegmentedConfig, frozen=True, kw_only=True):
 
 
 class ReqToTokenConfig(Config, frozen=True, kw_only=True):
-    """`size` counts request rows, without the padding row."""
+    """The config of a request table. `size` counts its rows, without the padding row."""
 
     component = "pool.req_to_token"
     size: int
@@ -124,7 +140,7 @@ class ReqToTokenConfig(Config, frozen=True, kw_only=True):
 
 
 class KvPoolConfig(Config, frozen=True, kw_only=True):
-    """`size` counts slots, without the reserved page 0."""
+    """The fields that every plain KV pool has. `size` counts slots, without the padding page."""
 
     size: int
     page_size: int
@@ -144,7 +160,7 @@ class KvPoolConfig(Config, frozen=True, kw_only=True):
 
 
 class MhaConfig(KvPoolConfig, frozen=True, kw_only=True):
-    """Without `v_head_dim`, V has K's `head_dim`."""
+    """The config of a pool for multi-head attention. Without `v_head_dim`, V has K's `head_dim`."""
 
     component = "pool.mha"
     head_num: int
@@ -159,6 +175,8 @@ class MhaConfig(KvPoolConfig, frozen=True, kw_only=True):
 
 
 class MlaConfig(KvPoolConfig, frozen=True, kw_only=True):
+    """The config of a pool for multi-head latent attention, whose rows are a latent part and a rope part."""
+
     component = "pool.mla"
     kv_lora_rank: int
     qk_rope_head_dim: int

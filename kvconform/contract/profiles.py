@@ -49,6 +49,6 @@ PROFILES = {
 
 
 def with_profile(config: C, profile: str) -> C:
-    """Fills in the options that `config` leaves open."""
+    """Gives a copy of `config` in which each option that it leaves open has the profile's value."""
     chosen = {name: getattr(config, name) or PROFILES[profile][name] for name in config.options()}
     return msgspec.structs.replace(config, **chosen)

@@ -16,6 +16,8 @@ from kvconform.optimized.checks import check, check_none, check_unique, check_ve
 
 
 class Allocator(ABC):
+    """The base of the allocators of KV slots. It checks a free's arguments, and leaves the freeing to `_free`."""
+
     def __init__(self, config: AllocatorConfig, device: torch.device, kvcache: KvPool | None) -> None:
         self.size = self.size_full = config.size
         self.page_size = config.page_size
@@ -23,7 +25,7 @@ class Allocator(ABC):
         self.device = device
         self._debug = config.debug
         self._kvcache = kvcache
-        self._aligned = getattr(config, "free_rule", None) == "page_start"
+        self._page_start_rule = getattr(config, "free_rule", None) == "page_start"
         self._grouping = False
 
     @abstractmethod
@@ -36,8 +38,8 @@ class Allocator(ABC):
     def _free(self, slots: Tensor) -> None: ...
 
     @abstractmethod
-    def _flush(self) -> None:
-        """Applies what the group holds."""
+    def _apply_held_frees(self) -> None:
+        """Frees all that the open group holds."""
 
     def check_free(self, slots: Tensor) -> None:
         """Raises unless one `free` of these slots is legal now. It waits for the device."""
@@ -51,7 +53,7 @@ class Allocator(ABC):
             self._free(free_index)
 
     def free_segment(self, free_index: Tensor, *, start_pos: int) -> None:
-        if self._debug or start_pos < 0 or (self._aligned and start_pos % self.page_size):
+        if self._debug or start_pos < 0 or (self._page_start_rule and start_pos % self.page_size):
             self.free_segments([(free_index, start_pos)])
         elif free_index.numel() and check_vectors(free_index):
             self._free_segment(free_index, start_pos)
@@ -71,7 +73,7 @@ class Allocator(ABC):
         self._grouping = True
 
     def free_group_end(self) -> None:
-        self._flush()
+        self._apply_held_frees()
         self._grouping = False
 
     def debug_print(self) -> str:
@@ -92,9 +94,9 @@ class Allocator(ABC):
         return self._kvcache
 
     def _pieces(self, segments: Iterable[Segment]) -> list[Segment]:
-        """The non-empty rest of each segment, after the pages that earlier ones reach into."""
+        """Cuts from each segment the page that an earlier one reaches into, and gives the pieces that are left."""
         segments = [segment for segment in segments if segment[0].numel()]
-        if self._aligned:
+        if self._page_start_rule:
             check(not any(start_pos % self.page_size for _, start_pos in segments), "a segment starts inside a page")
         if self._debug and segments:
             self._check_row(segments)
@@ -120,11 +122,14 @@ class Allocator(ABC):
 
 
 class ExtendingAllocator(Allocator):
-    """One allocator hands a batch to another through `check_rows` and `grow`, and so counts it only once."""
+    """An allocator that grows rows.
+
+    It counts a batch once, and can hand it to another through `check_rows` and `grow`.
+    """
 
     @abstractmethod
     def check_rows(self, batch: Batch, last_loc: Tensor) -> None:
-        """For `debug`: raises unless the rows can grow."""
+        """Raises unless the rows can grow. It waits for the device, and so runs only with `debug` on."""
 
     @abstractmethod
     def grow(self, batch: Batch, last_loc: Tensor) -> Tensor | None: ...
@@ -172,7 +177,7 @@ class ExtendingAllocator(Allocator):
 
 
 def drain(held: list[Tensor]) -> Iterable[Tensor]:
-    """Empties a group's list, and gives all it had as one tensor, or nothing."""
+    """Empties one of a group's lists, and gives its content joined into one tensor, or nothing if it was empty."""
     joined = [torch.cat(held)] if held else []
     held.clear()
     return joined

@@ -14,10 +14,15 @@ from kvconform.optimized.kernels import ExtendPlan, Kernels, Ring
 
 
 class Extend:
+    """A batch whose rows each grow by any number of tokens."""
+
     def __init__(
         self, prefix_lens: NDArray[np.int64], seq_lens: NDArray[np.int64], page_size: int, ratio: int = 1
     ) -> None:
-        """`ratio` is that of `ExtendPlan`."""
+        """Counts the new tokens and pages.
+
+        `ratio` says how many slots share one key of a mapping, as in `ExtendPlan`.
+        """
         shift = page_size.bit_length() - 1
         self.prefix_lens = prefix_lens
         self.new_tokens = seq_lens - prefix_lens
@@ -45,6 +50,8 @@ class Extend:
 
 
 class Decode:
+    """A batch whose rows each grow by one token."""
+
     def __init__(self, seq_lens: Tensor, seq_lens_cpu: NDArray[np.int64], page_size: int) -> None:
         self._seq_lens = seq_lens
         self.prefix_lens = seq_lens_cpu - 1
@@ -73,9 +80,9 @@ def host_lengths(lengths: Tensor, lengths_cpu: Tensor, last_loc: Tensor, debug: 
 
 
 def check_last_slots(batch: Batch, last_loc: Tensor, page_size: int, num_slots: int) -> Tensor:
-    """For `debug`: each row's last slot fits its length, and no page is continued twice.
+    """Checks, for `debug`, that each row's last slot fits its length and that no page is continued twice.
 
-    Gives the last slots that lie in partly filled pages. Those must be the caller's.
+    It gives the last slots that lie in partly filled pages, which the caller must own.
     """
     offsets = torch.from_numpy(batch.prefix_lens % page_size).to(last_loc.device)
     grows = torch.from_numpy(batch.new_tokens > 0).to(last_loc.device)

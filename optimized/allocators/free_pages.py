@@ -22,7 +22,7 @@ class FreePages:
     def __init__(
         self, config: AllocatorConfig, size: int, page_size: int, paged: bool, kernels: Kernels, device: torch.device
     ) -> None:
-        """`config` is the allocator's, and says how to sort. One allocator's pools may differ in the rest."""
+        """Of `config` it reads only how to sort, as the pools of one allocator may differ in size and page size."""
         self.page_size = page_size
         self.capacity = size // page_size
         self._need_sort = config.need_sort
@@ -41,7 +41,7 @@ class FreePages:
         return self._ready + self._released
 
     def lists(self) -> tuple[list[int], list[int]]:
-        """The ready pages and the released ones. It waits for the device."""
+        """Gives the ready pages and the released ones. It waits for the device."""
         pages = self._entries().tolist()
         return pages[: self._ready], pages[self._ready :]
 
@@ -51,7 +51,7 @@ class FreePages:
             self._head, self._ready, self._released = 0, len(self), 0
 
     def take(self, num_pages: int) -> Tensor | None:
-        """Every slot of the next pages."""
+        """Takes the next free pages and gives all of their slots, or gives None if there are too few."""
         start = self._claim(num_pages, num_pages)
         if start is None:
             return None
@@ -79,7 +79,7 @@ class FreePages:
             self._kernels.release(self._open(count), pages, 0, count)
 
     def release_segment(self, slots: Tensor, start_pos: int) -> None:
-        """A piece of a row has a page every `page_size` slots, so the host can count them."""
+        """Frees a piece of a row with no wait. It has a page every `page_size` slots, so the host can count them."""
         offset, count = self._span(slots, start_pos)
         self._kernels.release(self._open(count, self.page_size), slots, offset, count)
 
@@ -90,14 +90,14 @@ class FreePages:
         return pages
 
     def check_allocated(self, slots: Tensor, held_slots: Sequence[Tensor]) -> None:
-        """For `debug`. A page that a free group holds is no longer the caller's."""
+        """Checks, for `debug`, that the caller owns these slots: their pages are neither free nor held by a group."""
         pages = slots // self.page_size
         check_range(pages, 1, self.capacity + 1, "page")
         gone = torch.cat([self._entries(), *(held // self.page_size for held in held_slots)])
         check_none(torch.isin(pages, gone), slots, "slot {} is already free")
 
     def check_rows(self, batch: Batch, last_loc: Tensor, held_slots: Sequence[Tensor]) -> None:
-        """For `debug`."""
+        """Checks, for `debug`, that each row of the batch can grow in this pool."""
         num_slots = (self.capacity + 1) * self.page_size
         self.check_allocated(check_last_slots(batch, last_loc, self.page_size, num_slots), held_slots)
 

@@ -30,7 +30,9 @@ def paged_config(config: ExtendingConfig, size: int, page_size: int) -> PagedCon
     )
 
 
-class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
+class HiSparseBase(ExtendingAllocator, Generic[Logical]):
+    """The base of both HiSparse allocators. A key's device slot is its *peer*."""
+
     compress_ratio: int
 
     def __init__(
@@ -55,7 +57,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
 
     @abstractmethod
     def _device_batch(self, batch: Batch) -> Batch:
-        """The same rows, counted in device slots."""
+        """Gives the same batch with its lengths counted in device slots."""
 
     @abstractmethod
     def _map(self, slots: Tensor, peers: Tensor, batch: Batch, device_batch: Batch) -> None:
@@ -65,7 +67,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
     def _keys_of(self, slots: Tensor) -> Tensor: ...
 
     def _newest_place(self, num_mapped: int, need_size: int) -> int | None:
-        """Where the last mapped slot must be in a device buffer, if it has to move."""
+        """Says where in a device buffer the last mapped slot must be, or gives None if it need not move."""
         return None
 
     def clear(self) -> None:
@@ -78,7 +80,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         return min(self.logical_attn_allocator.available_size(), self._device_room())
 
     def _device_room(self) -> int:
-        """In tokens."""
+        """Counts the tokens that the free device slots could serve."""
         return self.hisparse_attn_allocator.available_size() * self.compress_ratio
 
     def debug_print(self) -> str:
@@ -121,7 +123,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         return slots
 
     def alloc_device_buffer(self, allocated_indices: Tensor, need_size: int) -> Tensor:
-        """What it takes or frees depends on how many slots are mapped. So it reads them, and plans on the host."""
+        """Makes a device buffer for a row. It plans on the host, as its work depends on how many slots are mapped."""
         device_pool, page_size = self.hisparse_attn_allocator, self.hisparse_page_size
         check_vectors(allocated_indices)
         check(need_size >= 0 and need_size % page_size == 0, "need_size is not a whole number of device pages")
@@ -166,7 +168,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         self.hisparse_attn_allocator.free(self._kernels.unmap(self._mapping, keys))
 
     def free_segments(self, segments: Iterable[Segment]) -> None:
-        """A piece unmaps whole pages, so the slots that are cut from the next piece count as named."""
+        """Frees pieces of one row. Each unmaps whole pages, so slots cut from the next piece are unmapped too."""
         segments = [segment for segment in segments if segment[0].numel()]
         pieces = self._pieces(segments)
         if self._debug and pieces:
@@ -181,7 +183,7 @@ class TwoPoolAllocator(ExtendingAllocator, Generic[Logical]):
         else:
             self._release_pages(slots)
 
-    def _flush(self) -> None:
+    def _apply_held_frees(self) -> None:
         for slots in drain(self._held):
             self._release_pages(slots)
 

@@ -1,4 +1,4 @@
-"""allocator.hisparse: a key is a logical slot."""
+"""allocator.hisparse: the HiSparse allocator of DSA models, where each logical slot is its own key."""
 
 import torch
 from torch import Tensor
@@ -7,13 +7,13 @@ from kvconform.contract.allocators import MappedPool
 from kvconform.contract.allocators.hisparse import HiSparseConfig
 from kvconform.contract.pools import KvPool
 from kvconform.optimized.allocators.batch import Batch
-from kvconform.optimized.allocators.hisparse import TwoPoolAllocator, paged_config
+from kvconform.optimized.allocators.hisparse import HiSparseBase, paged_config
 from kvconform.optimized.allocators.plain import PagedAllocator
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 
 
-class HiSparseAllocator(TwoPoolAllocator[PagedAllocator]):
+class HiSparseAllocator(HiSparseBase[PagedAllocator]):
     compress_ratio = 1
 
     def __init__(
@@ -25,7 +25,11 @@ class HiSparseAllocator(TwoPoolAllocator[PagedAllocator]):
             kvcache.register_mapping(self._mapping)
 
     def alloc(self, need_size: int) -> Tensor | None:
-        """Slots that the device pool cannot match are taken and freed again, since that shows in the free order."""
+        """Takes single slots from both pools.
+
+        If the device pool is short, it takes and frees the logical slots all the same, since that shows in the free
+        order.
+        """
         check(self.page_size == 1, "alloc is for page size 1")
         if (slots := self.logical_attn_allocator.alloc(need_size)) is None:
             return None
@@ -36,7 +40,7 @@ class HiSparseAllocator(TwoPoolAllocator[PagedAllocator]):
         return slots
 
     def free_group_begin(self) -> None:
-        """Groups have no effect."""
+        """Does nothing, as free groups have no effect on this allocator."""
 
     def _device_batch(self, batch: Batch) -> Batch:
         return batch

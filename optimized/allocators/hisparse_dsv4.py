@@ -1,4 +1,4 @@
-"""allocator.hisparse_dsv4: every fourth logical slot has a key."""
+"""allocator.hisparse_dsv4: the HiSparse allocator of DeepSeek-V4, where every fourth logical slot has a key."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from kvconform.contract.allocators.hisparse import HiSparseDsv4Config
 from kvconform.contract.pools import KvPool
 from kvconform.optimized.allocators.base import drain
 from kvconform.optimized.allocators.batch import Batch, Extend
-from kvconform.optimized.allocators.hisparse import TwoPoolAllocator
+from kvconform.optimized.allocators.hisparse import HiSparseBase
 from kvconform.optimized.allocators.swa import SwaAllocator
 from kvconform.optimized.checks import check_vectors
 from kvconform.optimized.device import upload
@@ -24,7 +24,7 @@ class _LogicalSide(SwaAllocator):
     _group_holds_peers = False
 
 
-class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
+class HiSparseDsv4Allocator(HiSparseBase[SwaAllocator]):
     compress_ratio = 4
 
     def __init__(
@@ -73,29 +73,29 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
         self._release_keys(compressed_indices)
 
     def free_full(self, free_index: Tensor) -> None:
-        if self._aligned and self._debug:
+        if self._page_start_rule and self._debug:
             self._check_free(free_index)
         self.logical_attn_allocator.free_full(free_index)
-        self._follow_full([free_index] if self._aligned else [])
+        self._free_device_pages_of([free_index] if self._page_start_rule else [])
 
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
         segments = list(segments)
-        pieces = [slots for slots, _ in self._pieces(segments)] if self._aligned else []
+        pieces = [slots for slots, _ in self._pieces(segments)] if self._page_start_rule else []
         if pieces and self._debug:
             self._check_free(torch.cat(pieces))
         self.logical_attn_allocator.free_full_segments(segments)
-        self._follow_full(pieces)
+        self._free_device_pages_of(pieces)
 
-    def _follow_full(self, pieces: list[Tensor]) -> None:
-        """Frees their device pages."""
+    def _free_device_pages_of(self, pieces: list[Tensor]) -> None:
+        """Frees the device pages of slots that `free_full` has freed, or holds them for the open group."""
         for slots in pieces:
             if self._grouping:
                 self._held_full.append(slots.clone())
             elif slots.numel():
                 self._release_pages(slots)
 
-    def _flush(self) -> None:
-        super()._flush()
+    def _apply_held_frees(self) -> None:
+        super()._apply_held_frees()
         for slots in drain(self._held_full):
             self._release_pages(slots)
 
@@ -113,7 +113,7 @@ class HiSparseDsv4Allocator(TwoPoolAllocator[SwaAllocator]):
         return Extend(batch.prefix_lens >> 2, (batch.prefix_lens + batch.new_tokens) >> 2, self.hisparse_page_size, 4)
 
     def _map(self, slots: Tensor, peers: Tensor, batch: Batch, device_batch: Batch) -> None:
-        """A slot has a key if its position does, so the host can pick them out. A mask would wait for the device."""
+        """Maps the new keys. The host picks out the slots with a key by their positions, as a mask would wait."""
         tokens, keys = batch.new_tokens, device_batch.new_tokens
         first_with_key = tokens.cumsum() - tokens + (3 - batch.prefix_lens) % 4
         places = np.repeat(first_with_key - 4 * (keys.cumsum() - keys), keys) + 4 * np.arange(device_batch.num_tokens)

@@ -34,7 +34,7 @@ class MambaAllocator:
         return self._slots.take(need_size)
 
     def alloc_each(self, need_sizes: list[int]) -> list[Tensor] | None:
-        """What an `alloc` of each size would give, as views of one read of the ring. All or nothing."""
+        """Gives what an `alloc` of each size would, as views of one read of the ring, or None if any would fail."""
         singles = [at for at, size in enumerate(need_sizes) if size == 1][: len(self._reserve)]
         reserved = dict(zip(singles, self._reserve[: len(singles), None], strict=True))
         rest = [size for at, size in enumerate(need_sizes) if at not in reserved]
@@ -52,7 +52,7 @@ class MambaAllocator:
         self._slots.release_pages(free_index)
 
     def check_allocated(self, slots: Tensor) -> None:
-        """For `debug`."""
+        """Checks, for `debug`, that the slots are distinct and that the caller owns them."""
         check_unique(slots, "slot")
         self._slots.check_allocated(slots, [self._reserve])
 

@@ -49,7 +49,7 @@ class _PlainAllocator(Allocator):
         else:
             self._pages.release(slots)
 
-    def _flush(self) -> None:
+    def _apply_held_frees(self) -> None:
         for slots in drain(self._held_slots):
             self._pages.release(slots)
         for pages in drain(self._held_segment_pages):
@@ -91,11 +91,11 @@ class PagedAllocator(_PlainAllocator, ExtendingAllocator):
         return self._pages.grow(batch, last_loc)
 
     def grow_peers(self, batch: Batch, last_loc: Tensor, mapping: Tensor) -> Tensor | None:
-        """For rows whose last slots are another pool's. `mapping` leads from those to this pool's."""
+        """Grows rows whose last slots are another pool's. `mapping` leads from those slots to this pool's."""
         return self._pages.grow(batch, last_loc, mapping)
 
     def free_pages_ascending(self, pages: Tensor) -> None:
-        """A `free` outside any group, for an allocator that knows the distinct pages. It waits for nothing."""
+        """Frees distinct pages as a `free` outside any group would, but with no wait for the device."""
         self._pages.release_pages(pages)
 
     def _free_segment(self, slots: Tensor, start_pos: int) -> None:

@@ -118,7 +118,7 @@ class SwaAllocator(ExtendingAllocator):
         return slots
 
     def _free(self, slots: Tensor) -> None:
-        if self._aligned:
+        if self._page_start_rule:
             self.free_swa(slots)
             self._free_full([slots])
         elif self._grouping:
@@ -127,7 +127,7 @@ class SwaAllocator(ExtendingAllocator):
             self._release_both(slots)
 
     def free_segments(self, segments: Iterable[Segment]) -> None:
-        if self._aligned and self._debug:
+        if self._page_start_rule and self._debug:
             segments = self._pieces(segments)
             for slots, _ in segments:
                 self._check_full(slots)
@@ -135,7 +135,7 @@ class SwaAllocator(ExtendingAllocator):
         super().free_segments(segments)
 
     def _free_segment(self, slots: Tensor, start_pos: int) -> None:
-        if not self._aligned or self.page_size == 1:
+        if not self._page_start_rule or self.page_size == 1:
             self._free(slots)
             return
         # Each page has a peer, so both counts are known and nothing waits for the device.
@@ -144,7 +144,7 @@ class SwaAllocator(ExtendingAllocator):
         self._held_window_pages.append(self._peers_by_page[:, 0].index_select(0, pages) // self.page_size)
         zero_at(self._peers_by_page, 0, pages)
         if not self._grouping:
-            self._flush()
+            self._apply_held_frees()
 
     def free_swa(self, free_index: Tensor) -> None:
         check_vectors(free_index)
@@ -152,7 +152,7 @@ class SwaAllocator(ExtendingAllocator):
             check_range(free_index, 0, self._num_slots, "slot")
             check_unique(free_index[free_index > 0], "slot")
             self._check_peers(free_index)
-            if self._aligned and self.page_size == 1:
+            if self._page_start_rule and self.page_size == 1:
                 self._check_mapped(free_index)
         peers = self._unmap(self._pages_of(free_index))
         if self._grouping and self._group_holds_peers:
@@ -165,7 +165,7 @@ class SwaAllocator(ExtendingAllocator):
         self._free_full([free_index])
 
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
-        self._free_full([slots for slots, _ in self._pieces(segments)], self._aligned and self.page_size > 1)
+        self._free_full([slots for slots, _ in self._pieces(segments)], self._page_start_rule and self.page_size > 1)
 
     def _free_full(self, pieces: list[Tensor], in_row_order: bool = False) -> None:
         if self._debug and pieces:
@@ -183,7 +183,7 @@ class SwaAllocator(ExtendingAllocator):
             else:
                 self._full.release(slots)
 
-    def _flush(self) -> None:
+    def _apply_held_frees(self) -> None:
         if self._debug and self._held_both:
             self._check_peers(torch.cat(self._held_both))
         for slots in drain(self._held_both):

@@ -1,7 +1,7 @@
-"""allocator.unified_swa.
+"""allocator.unified_swa: two sides of one buffer, with their page tables kept on the host and copied to the device.
 
-How many pages a free unbinds or moves depends on which pages they are, so every free must wait for the device. It
-waits once, to read its slots. With the books on the host, no allocation and no flush waits at all.
+How many pages a free unbinds or moves depends on which pages they are, so every free must wait for the device. It waits
+once, to read its slots. No allocation and no flush waits at all.
 """
 
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         self._grouping = False
 
     def available_size(self) -> int:
-        """Each side, and both together, must fit in the gap and their own holes."""
+        """Counts the slots that fit in the gap and the holes, for each side alone and for both together."""
         full, window, gap = self._full, self._window, self._gap()
         hole_bytes = len(full.holes) * full.page_bytes + len(window.holes) * window.page_bytes
         together = (gap + hole_bytes) // (full.page_bytes + window.page_bytes)
@@ -128,13 +128,13 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         return self._publish(pages)
 
     def _free(self, slots: Tensor) -> None:
-        self._give_up(slots, self._held_both, in_row_order=False)
+        self._free_or_hold(slots, self._held_both, in_row_order=False)
 
     def _free_segment(self, slots: Tensor, start_pos: int) -> None:
         if self.page_size == 1:
             self._free(slots)
         else:
-            self._give_up(self._one_per_page(slots, start_pos), self._held_segments, in_row_order=True)
+            self._free_or_hold(self._one_per_page(slots, start_pos), self._held_segments, in_row_order=True)
 
     def free_full(self, free_index: Tensor) -> None:
         check_vectors(free_index)
@@ -149,15 +149,15 @@ class UnifiedSwaAllocator(ExtendingAllocator):
             self._check_free(slots)
             check_none(self.swa_v2p_page_table[slots // self.page_size] > 0, slots, "slot {} still has a window page")
         for slots in pieces:
-            self._give_up(slots, self._held_full, in_row_order=False)
+            self._free_or_hold(slots, self._held_full, in_row_order=False)
 
-    def _give_up(self, slots: Tensor, held: list[Tensor], in_row_order: bool) -> None:
+    def _free_or_hold(self, slots: Tensor, held: list[Tensor], in_row_order: bool) -> None:
         if self._grouping:
             held.append(slots.clone())
         elif len(slots):
             self._release(self._pages_of(slots, in_row_order))
 
-    def _flush(self) -> None:
+    def _apply_held_frees(self) -> None:
         for held in (self._held_both, self._held_full, self._held_segments):
             if held:
                 self._release(self._pages_of(torch.cat(held), in_row_order=held is self._held_segments))
@@ -214,7 +214,7 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         return self._translate(self.swa_v2p_page_table, kv_indices, self._window_rows)
 
     def _translate(self, table: Tensor, slots: Tensor, rows_per_page: int) -> Tensor:
-        """An unbound page is -1, which makes every row of it negative."""
+        """Looks the slots up in a page table. An unbound page is -1, so its rows are negative and clamp to 0."""
         if self._debug:
             check_range(slots, -1, self._num_slots, "slot")
         pages = table[slots >> (self.page_size.bit_length() - 1)]

@@ -20,7 +20,7 @@ class PageQueue:
         return self._count
 
     def pop(self, count: int) -> Pages:
-        """The first `count` pages, or all if there are fewer."""
+        """Takes the first `count` pages, or all if there are fewer."""
         count = min(count, self._count)
         pages = self._ring.take(np.arange(self._head, self._head + count), mode="wrap")
         self._head, self._count = (self._head + count) % len(self._ring), self._count - count

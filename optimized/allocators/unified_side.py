@@ -16,9 +16,10 @@ _CARRIERS = (torch.float32, torch.float16, torch.float8_e5m2)
 
 
 class Side:
-    """A page's *depth* is its distance from this side's end of the buffer. The span has depths 0 to `span - 1`.
+    """The page table of one side of the buffer, and the moves that keep that side packed.
 
-    The calls that move pages return the virtual pages whose entries in `table` have changed by that.
+    A page's *depth* is its distance from this side's end of the buffer. The side occupies depths 0 to `span - 1`. The
+    calls that move pages return the virtual pages whose entries in `table` have changed by that.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Side:
         return self._move(sources, targets)
 
     def _packing(self, holes: Pages) -> tuple[Pages, Pages]:
-        """The live pages past the end of a packed span, and the holes before it. All three are ascending depths."""
+        """Gives the bound pages past the end of a packed span, and the holes before it. All are ascending depths."""
         end = self.span - len(holes)
         inside = int(holes.searchsorted(end))
         live = np.ones(len(holes), dtype=bool)

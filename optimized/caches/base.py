@@ -14,6 +14,8 @@ from kvconform.optimized.kernels import Kernels
 
 
 class Lock:
+    """One lock on a node. It remembers what it locked, so that the unlock releases exactly that."""
+
     __slots__ = ("node", "side_spans", "swa_released")
 
     def __init__(self, node: Any) -> None:
@@ -92,7 +94,7 @@ class Cache:
         self.dec_lock_ref(req.last_node, lock, lock.swa_released)
 
     def _row(self, kv: ReqKv) -> Tensor:
-        """A view of the whole row in the table."""
+        """Gives a view of the request's whole row in the table."""
         check(kv.req_pool_idx is not None and self.req_to_token_pool is not None, "the request has no row")
         row: Tensor = self.req_to_token_pool.req_to_token[kv.req_pool_idx]
         return row

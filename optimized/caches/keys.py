@@ -27,36 +27,38 @@ def request_key(req: Req, length: int) -> RadixKey:
 
 
 class Key(NamedTuple):
-    """With EAGLE, units `[a, b)` are tokens `[a, b]`. So pairs are never built, and pieces overlap by a token."""
+    """A key's tokens as bytes. With EAGLE, units `[a, b)` are tokens `[a, b]`, so pieces overlap by a token."""
 
     namespace: Hashable
     data: bytes | memoryview
     length: int
-    """In units, and whole pages."""
+    """The number of units, cut to whole pages."""
 
 
 class KeyCodec:
+    """Turns a caller's keys into bytes, and cuts and compares them in units."""
+
     def __init__(self, page_size: int, is_eagle: bool) -> None:
         self._page_size = page_size
         self._overlap = int(is_eagle)
 
     def view(self, key: RadixKey) -> Key:
-        """It shares the caller's memory, so it must not outlast the call."""
+        """Reads a key with no copy. The result shares the caller's memory, so it must not outlast the call."""
         tokens = as_int64(key.token_ids)
         length = max(len(tokens) - self._overlap, 0) & -self._page_size
         return Key((key.extra_key, key.cache_salt or None), memoryview(tokens).cast("B"), length)
 
     def read(self, key: RadixKey) -> Key:
-        """A copy, to keep."""
+        """Reads a key into a copy, which may be kept."""
         namespace, data, length = self.view(key)
         return Key(namespace, bytes(data), length)
 
     def cut(self, data: bytes | memoryview, start: int, end: int) -> bytes:
-        """A copy of units `[start, end)`."""
+        """Gives a copy of units `[start, end)`."""
         return bytes(data[start * TOKEN_BYTES : (end + self._overlap) * TOKEN_BYTES])
 
     def shared(self, piece: bytes, length: int, key: Key, at: int) -> int:
-        """How many units, in whole pages, a piece of `length` units has in common with the key from `at` on."""
+        """Counts the units, in whole pages, that a piece of `length` units has in common with the key from `at` on."""
         length = min(length, key.length - at)
         theirs = memoryview(key.data)[at * TOKEN_BYTES : (at + length + self._overlap) * TOKEN_BYTES]
         if piece.startswith(theirs):

@@ -56,13 +56,13 @@ class MambaRadixCache(SidedCache):
     def _weight(self, node: Node) -> int:
         return 1
 
-    def _renew(self, node: Node) -> None:
+    def _note_use(self, node: Node) -> None:
         if node.side_stamp:
             self._make_newest(node)
 
     def _split(self, lower: Node, length: int) -> Node:
         upper = super()._split(lower, length)
-        self._renew(lower)
+        self._note_use(lower)
         return upper
 
     def _usable(self, path: list[Node]) -> int:
@@ -131,7 +131,7 @@ class MambaRadixCache(SidedCache):
         self._lose_side(node, freed)
 
     def _new_state(self, spare: Node) -> Tensor:
-        """If it has to evict a state, that is not the one of `spare`."""
+        """Allocates a state slot. If it has to evict a state for that, it spares the one of the node `spare`."""
         slot: Tensor | None = self.mamba_allocator.alloc(1)
         if slot is None:
             lock = self.inc_lock_ref(spare)

@@ -1,4 +1,4 @@
-"""A node of the tree, and the lasting heap from which victims come."""
+"""A node of the tree, and the heap from which the victims of evictions come."""
 
 import heapq
 import itertools
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Node:
-    """Positions `[start, end)`. A split never changes a node's `end`, so a lock can remember positions."""
+    """A node holds positions `[start, end)`. A split never changes a node's `end`, so a lock can remember positions."""
 
     __slots__ = (
         *("parent", "children", "edge", "key", "start", "end", "pages"),
@@ -20,23 +20,23 @@ class Node:
 
     def __init__(self, parent: "Node | None", edge: Hashable, key: bytes, start: int, end: int, pages: Tensor) -> None:
         self.parent = parent
-        """None for the root, and for a node that was evicted."""
+        """The parent is None for the root, and for a node that was evicted."""
         self.children: dict[Hashable, Node] = {}
-        """By their edges, in the order in which they were attached. A split keeps the place."""
+        """The children by their edges, in the order of attachment. A split node's upper half takes its place."""
         self.edge = edge
-        """Its first page of units. Below the root, the namespace too."""
+        """The key of this node among its siblings: its first page of units, and below the root its namespace too."""
         self.key = key
         self.start, self.end = start, end
         self.pages = pages
         """The first slot of each page, as int64. Neither this nor `key` shares memory with another node's."""
         self.locks = self.hits = self.priority = self.created = self.used = 0
         self.side_stamp = 0
-        """Its place in the window order or the state order. 0 if it has no window slots or no state."""
+        """The node's place in the eviction order of window slots or of states, or 0 if it has none."""
         self.side_locks = 0
         self.state: Tensor | None = None
 
     def upward(self) -> Iterator["Node"]:
-        """Itself, then its ancestors, without the root."""
+        """Yields this node and then its ancestors, without the root."""
         node = self
         while node.parent is not None:
             yield node
@@ -70,7 +70,7 @@ class Victims:
         self._current: dict[Node, tuple[Any, int, Node]] = {}
 
     def update(self, node: Node, eligible: bool) -> None:
-        """To be called whenever a node's rank or eligibility may have changed."""
+        """Adds, moves or removes a node. The tree calls it whenever a node's rank or eligibility may have changed."""
         if not eligible:
             self._current.pop(node, None)
             return

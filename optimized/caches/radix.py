@@ -28,26 +28,26 @@ class RadixCache(Tree):
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
         path = list(self._walk(self._keys.view(params.key), self.root))
         walked = path[-1].end if path else 0
-        best = self._hit(path)
+        best = self._use_path(path)
         return MatchResult(self._slots(path), best, best, best, full_kv_hit_length=walked)
 
-    def _hit(self, path: list[Node]) -> Node:
-        """Cuts a walked path to its best node, renews it, and gives that node."""
+    def _use_path(self, path: list[Node]) -> Node:
+        """Cuts a walked path to its usable part, marks that as just used, and gives its last node."""
         del path[self._usable(path) :]
         stamp = self._tick()
         for node in path:
             node.used = stamp
             self._changed(node)
         best = path[-1] if path else self.root
-        self._renew(best)
+        self._note_use(best)
         return best
 
     def _usable(self, path: list[Node]) -> int:
-        """How many nodes of the path a match may give."""
+        """Counts the leading nodes of the path that a match may give."""
         return len(path)
 
-    def _renew(self, node: Node) -> None:
-        """A match or an insert has ended at this node."""
+    def _note_use(self, node: Node) -> None:
+        """Is called with the node at which a match or an insert ended. A subclass updates its own order here."""
 
     def insert(self, params: InsertParams) -> InsertResult:
         key, priority = self._keys.view(params.key), params.priority
@@ -56,18 +56,18 @@ class RadixCache(Tree):
         node.priority = max(node.priority, priority)
         for node in self._walk(key, self.root, min(params.prev_prefix_len, key.length)):
             node.used, node.priority = self._tick(), max(node.priority, priority)
-            self._absorb(node, params)
+            self._insert_over(node, params)
             self._count_hit(node, params)
         known = node.end
         if known < key.length:
             node = self._add_leaf(node, key, known, self._pages(params.value, known, key.length), priority)
-            self._adopt(node, params)
+            self._prepare_new_leaf(node, params)
             self._count_hit(node, params)
-        self._renew(node)
+        self._note_use(node)
         return InsertResult(known, node)
 
-    def _absorb(self, node: Node, params: InsertParams) -> None:
-        """The key runs through this node, so the caller's own slots for it are duplicates."""
+    def _insert_over(self, node: Node, params: InsertParams) -> None:
+        """Frees the caller's own slots for a node that the key runs through, as they are duplicates."""
         start = max(node.start, params.prev_prefix_len)
         if start < node.end:
             self.token_to_kv_pool_allocator.free_segment(params.value[start : node.end], start_pos=0)
@@ -76,8 +76,8 @@ class RadixCache(Tree):
         node.hits += not params.chunked
         self._changed(node)
 
-    def _adopt(self, leaf: Node, params: InsertParams) -> None:
-        """An insert has added this leaf, which has no hit yet."""
+    def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
+        """Is called with the leaf that an insert has added, before its first hit is counted."""
 
     def _check_insert(self, key: Key, params: InsertParams) -> None:
         prev = params.prev_prefix_len
@@ -107,7 +107,7 @@ class RadixCache(Tree):
         return int(self.token_to_kv_pool_allocator.available_size())
 
     def _evictors(self) -> dict[int, Callable[[list[int]], bool]]:
-        """For each side, a call that takes one victim, adds what it freed to a tally, and says if there was one."""
+        """Gives a function for each side that evicts one victim, adds to `freed`, and says whether there was one."""
         return {FULL: self._evict_leaf}
 
     def _evict(self, amounts: EvictParams, enough_room: list[int] | None) -> EvictResult:
@@ -130,7 +130,7 @@ class RadixCache(Tree):
         self._detach(leaf)
 
     def _free_node(self, node: Node, freed: list[int]) -> None:
-        """One slot frees its whole page, so the allocator sorts pages and not tokens."""
+        """Frees a node's pages. It names one slot of each, so the allocator sorts pages and not tokens."""
         self.token_to_kv_pool_allocator.free(node.pages)
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
@@ -140,7 +140,7 @@ class RadixCache(Tree):
         self._finish_row(req, is_insert, kv_len_to_handle, None)
 
     def _share_row(self, req: Req, chunked: bool, state: Tensor | None) -> InsertResult:
-        """The insert has found the path, so the match that follows it compares no key."""
+        """Gives a running request's row to the tree. It reuses the insert's path, and so compares no key again."""
         kv = req.kv
         inserted = self._insert_row(req, req.fill_len, chunked, state)
         node, known = inserted.last_device_node, inserted.prefix_len
@@ -149,7 +149,7 @@ class RadixCache(Tree):
             replaced = [each for each in path if each.end > kv.cache_protected_len and each.start < known]
             cells = (kv.req_pool_idx, slice(replaced[0].start, replaced[-1].end))
             self.req_to_token_pool.write(cells, self._slots(replaced))
-        self._hit(path)
+        self._use_path(path)
         lock = self.inc_lock_ref(node)
         self._drop_lock(req)
         req.last_node, req.lock, kv.cache_protected_len = node, lock, node.end

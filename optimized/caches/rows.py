@@ -13,7 +13,7 @@ from kvconform.optimized.checks import check
 
 
 def shares_buffer(allocator: Any) -> bool:
-    """True of the unified allocator, which has page tables in place of a mapping."""
+    """Says whether this is a unified allocator, which has page tables in place of a mapping."""
     return hasattr(allocator, "transfer_swa_pages")
 
 

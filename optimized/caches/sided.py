@@ -11,7 +11,7 @@ from kvconform.optimized.caches.radix import RadixCache
 
 
 class SidedCache(RadixCache, ABC):
-    """The order is a heap of the unlocked holders, so an eviction never steps over locked ones."""
+    """A tree whose nodes may hold a second resource. The unlocked holders are in a heap, so no eviction skips any."""
 
     _side: ClassVar[int]
 
@@ -22,7 +22,7 @@ class SidedCache(RadixCache, ABC):
 
     @abstractmethod
     def _weight(self, node: Node) -> int:
-        """How much of the side a holder has."""
+        """Says how much of the side this node holds: its window slots, or one state."""
 
     @abstractmethod
     def _free_side(self, node: Node) -> None: ...

@@ -65,24 +65,24 @@ class SwaRadixCache(SidedCache):
                 usable = count
         return usable
 
-    def _renew(self, node: Node) -> None:
+    def _note_use(self, node: Node) -> None:
         reach = node.end - self._window - self.page_size
         for each in reversed(list(itertools.takewhile(lambda each: each.end > reach, node.upward()))):
             if each.side_stamp:
                 self._make_newest(each)
 
-    def _absorb(self, node: Node, params: InsertParams) -> None:
+    def _insert_over(self, node: Node, params: InsertParams) -> None:
         dead_len = max(params.swa_evicted_seqlen, params.prev_prefix_len) - node.start
         if node.side_stamp or dead_len >= node.end - node.start:
-            super()._absorb(node, params)
+            super()._insert_over(node, params)
         elif dead_len <= 0:
-            self._revive(node, params)
+            self._make_live(node, params)
         else:
             upper = self._split(node, dead_len)
-            self._revive(node, params)
-            super()._absorb(upper, params)
+            self._make_live(node, params)
+            super()._insert_over(upper, params)
 
-    def _revive(self, node: Node, params: InsertParams) -> None:
+    def _make_live(self, node: Node, params: InsertParams) -> None:
         allocator, given = self.token_to_kv_pool_allocator, params.value[node.start : node.end]
         if not node.locks:
             allocator.free_full(node.pages)
@@ -96,7 +96,7 @@ class SwaRadixCache(SidedCache):
             allocator.free_full(given[:: self.page_size])
         self._gain_side(node)
 
-    def _adopt(self, leaf: Node, params: InsertParams) -> None:
+    def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
         live_from = max(leaf.start, params.swa_evicted_seqlen)
         if live_from >= leaf.end:
             return
@@ -136,7 +136,7 @@ class SwaRadixCache(SidedCache):
         self._unlock_window(swa_uuid_for_lock)
 
     def _unlock_window(self, lock: Lock) -> None:
-        """A span may be several nodes by now."""
+        """Releases the nodes at the locked positions. Each locked node may have been split since."""
         node = lock.node
         for start, end in lock.side_spans:
             while node.end > start:
@@ -157,7 +157,10 @@ class SwaRadixCache(SidedCache):
         self.token_to_kv_pool_allocator.free_full(node.pages)
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
-        """A whole window stays before the key's last page edge, so that the key's own match hits."""
+        """Slides the window, then shares the row.
+
+        It keeps a window before the last page edge, so the key still matches.
+        """
         units = max(req.fill_len - self.config.is_eagle, 0)
         free_swa_out_of_window_slots(
             req,

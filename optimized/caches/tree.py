@@ -35,7 +35,7 @@ class Tree(Cache):
         self.root.priority = -sys.maxsize
 
     def nodes(self) -> Iterator[Node]:
-        """All but the root, each after its parent."""
+        """Yields every node but the root, each after its parent."""
         waiting = list(self.root.children.values())
         while waiting:
             yield (node := waiting.pop())
@@ -50,18 +50,18 @@ class Tree(Cache):
         ]
 
     def _slots(self, nodes: list[Node]) -> Tensor:
-        """Every slot of these nodes, in new memory."""
+        """Gives every slot of these nodes, in new memory."""
         return self._kernels.whole_pages([node.pages for node in nodes], self.page_size) if nodes else self._no_slots
 
     def _pages(self, row: Tensor, start: int, end: int) -> Tensor:
-        """What a node keeps of these positions of a row."""
+        """Gives the first slot of each page at these positions of a row, which is all that a node keeps."""
         return self._kernels.first_slots(row, start, end, self.page_size)
 
     def _is_candidate(self, node: Node) -> bool:
         return not node.locks and not node.children
 
     def _changed(self, node: Node) -> None:
-        """Its rank, its locks or its children may be other than before."""
+        """Updates the heap of leaves for a node whose rank, locks or children may have changed."""
         self._leaves.update(node, node.parent is not None and self._is_candidate(node))
 
     def _edge(self, parent: Node, key: Key, at: int) -> Hashable:
@@ -69,7 +69,7 @@ class Tree(Cache):
         return (key.namespace, page) if parent is self.root else page
 
     def _overlaps(self, key: Key, start: Node, matched: int = 0) -> Iterator[tuple[Node, int]]:
-        """The nodes below `start` that the key enters, each with the length that it shares.
+        """Yields the nodes below `start` that the key enters, each with the length that it shares.
 
         The first `matched` units are known to be in the tree, and are not compared again.
         """
@@ -83,12 +83,12 @@ class Tree(Cache):
             node, at = child, at + length
 
     def _walk(self, key: Key, start: Node, matched: int = 0) -> Iterator[Node]:
-        """The same nodes, with the last one split where the key leaves it."""
+        """Yields the nodes that the key enters, and splits the last one where the key leaves it."""
         for node, shared in self._overlaps(key, start, matched):
             yield self._split(node, shared) if shared < node.end - node.start else node
 
     def _split(self, lower: Node, length: int) -> Node:
-        """Gives the new upper half. Both halves are copies, so evicting one returns its memory."""
+        """Splits a node, and gives the new upper half. Both halves are copies, so evicting one returns its memory."""
         parent, key, cut, pages = lower.parent, lower.key, self._keys.cut, lower.pages
         assert parent is not None
         middle, num_pages, copy = lower.start + length, length // self.page_size, self._kernels.first_slots
@@ -104,7 +104,7 @@ class Tree(Cache):
         return upper
 
     def _add_leaf(self, parent: Node, key: Key, at: int, pages: Tensor, priority: int) -> Node:
-        """Of the key's units from `at` on."""
+        """Adds a leaf below `parent` for the key's units from `at` on."""
         edge, piece = self._edge(parent, key, at), self._keys.cut(key.data, at, key.length)
         leaf = self.node_type(parent, edge, piece, parent.end, parent.end + key.length - at, pages)
         leaf.priority = priority
@@ -116,7 +116,10 @@ class Tree(Cache):
         return leaf
 
     def _detach(self, leaf: Node) -> None:
-        """An outdated heap entry or a caller may still name the node, so it lets go of its memory here."""
+        """Takes a leaf out of the tree.
+
+        It drops the leaf's memory, as a stale heap entry or a caller may still name it.
+        """
         parent = leaf.parent
         assert parent is not None
         del parent.children[leaf.edge]

@@ -75,7 +75,7 @@ def check_lengths(seq_lens: Numbers, extend_lens: Numbers, num_q_tokens: int, on
 
 
 def check_slots(layout: Layout, rows: Numbers, seq_lens: Numbers, extend_lens: Numbers | int) -> None:
-    """The new tokens of each request need a slot, and so do the `ratio` tokens before them."""
+    """Checks that each request has a slot for its new tokens, and for the `ratio` tokens before them."""
     if layout.tables is None:
         check_between(rows, 0, INT32_STOP // layout.ring_size, "slots must fit in int32: request row")
         return

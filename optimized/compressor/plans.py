@@ -139,7 +139,7 @@ class _Batch(NamedTuple):
     num_q_tokens: int
 
     def plan(self, padded: bool, kernels: CompressorKernels | None, debug: bool) -> CompressorPrefillPlan:
-        """The host modes. The host counts the entries, so one upload and one kernel make both plans."""
+        """Plans in host or graph mode. The host counts the entries, so one upload and one kernel make both plans."""
         check(self.seq_lens.is_cpu and self.extend_lens.is_cpu, "the host modes need their lengths on the CPU")
         self._check_sizes(on_device=False)
         seq_lens, extend_lens = self._check_values(debug, on_device=False)

@@ -66,7 +66,7 @@ def gather_windows(
 
 
 def _read_plan(pool: Tensor, tokens: Tensor, plan: Any, head_dim: int, debug: bool) -> tuple[Entries, Entries]:
-    """The entries that compress and those that write. A decode plan is both."""
+    """Checks a plan, and gives its entries that compress and those that write. A decode entry does both."""
     ratio = plan.compress_ratio
     check(head_dim > 0, f"head_dim must be positive, not {head_dim}")
     row_size = 2 * window_size(ratio) // ratio * head_dim

@@ -51,28 +51,30 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernels:
+    """One backend's kernels. Each docstring gives a kernel's arguments, and then what it returns or does."""
+
     take: Callable[[Ring, int], Tensor]
-    """`(ring, count)` to every slot of the first `count` entries, as int64. `count` may be 0."""
+    """`(ring, count)` gives every slot of the first `count` entries, as int64. `count` may be 0."""
 
     extend: Callable[[Ring, ExtendPlan, Tensor, Tensor | None], Tensor]
-    """`(ring, plan, last_loc, mapping)` to int64 slots. With a mapping, rows end at the entry of their last whole
+    """`(ring, plan, last_loc, mapping)` gives int64 slots. With a mapping, rows end at the entry of their last whole
     key: `mapping[(last_loc + 1) // plan.ratio - 1]`."""
 
     decode: Callable[[Ring, Tensor, Tensor, Tensor | None], Tensor]
-    """`(ring, seq_lens, last_loc, mapping)` to one int64 slot per request."""
+    """`(ring, seq_lens, last_loc, mapping)` gives one int64 slot per request."""
 
     release: Callable[[Ring, Tensor, int, int], None]
     """`(ring, slots, offset, count)`: writes the `count` pages of a piece of a row to the ring, in row order.
     The piece starts `offset` slots into its first page."""
 
     distinct_pages: Callable[[Tensor, int], Tensor]
-    """`(slots, page_size)` to their int64 pages, ascending. It waits for their number, which may be 0."""
+    """`(slots, page_size)` gives their int64 pages, ascending. It waits for their number, which may be 0."""
 
     first_slots: Callable[[Tensor, int, int, int], Tensor]
-    """`(row, start, end, page_size)` to `row[start:end:page_size]` as int64, in new memory."""
+    """`(row, start, end, page_size)` gives `row[start:end:page_size]` as int64, in new memory."""
 
     whole_pages: Callable[[list[Tensor], int], Tensor]
-    """`(first_slots, page_size)` to every slot of those pages, vector after vector, in new memory."""
+    """`(first_slots, page_size)` gives every slot of those pages, vector after vector, in new memory."""
 
     map_keys: Callable[[Tensor, Tensor, Tensor, Tensor, int], None]
     """`(mapping, slots, places, peers, ratio)`: sets `mapping[slots[places] // ratio]` to `peers`. All are
@@ -83,7 +85,7 @@ class Kernels:
     as a vector. It waits for their number. There may be no key."""
 
     last_loc: Callable[[Tensor, Tensor, Tensor], Tensor]
-    """`(table, rows, lengths)` to int64 `table[row, length - 1]`, or -1 where the length is 0."""
+    """`(table, rows, lengths)` gives int64 `table[row, length - 1]`, or -1 where the length is 0."""
 
     write_run: Callable[[Tensor, Tensor], None]
     """`(run, values)`: copies the values into a run of the request table."""
@@ -96,13 +98,13 @@ class Kernels:
     is slot 0. Both are `[layers, tokens, heads, dim]`. The scale is None if the dtypes are equal."""
 
     gather: Callable[[Tensor, Tensor, torch.dtype], Tensor]
-    """`(buffer, slots, dtype)` to `buffer[:, slots]`, cast to `dtype`."""
+    """`(buffer, slots, dtype)` gives `buffer[:, slots]`, cast to `dtype`."""
 
     move: Callable[[Tensor, Tensor, Tensor], None]
     """`(buffer, targets, sources)`: reads all sources, then stores them at the targets, slot 0 aside."""
 
     quantize: Callable[[Tensor, float | None], tuple[Tensor, Tensor]]
-    """`(groups, floor)` to contiguous e4m3fn values and one scale per group. `groups` is `[tokens, groups, size]`.
+    """`(groups, floor)` gives contiguous e4m3fn values and one scale per group. `groups` is `[tokens, groups, size]`.
     Without a floor, scales are float32. With one, they are powers of two, as uint8 exponents."""
 
     copy: Callable[[Rows, Rows, bool], None]

@@ -21,10 +21,12 @@ WINDOW = {4: 8, 128: 128}
 
 
 class Layout(NamedTuple):
+    """Where a token's state lives, and which tokens are saved, as the planning kernels need to know it."""
+
     ratio: int
     ring_size: int
     swa_page_size: int = 0
-    """0 for the legacy layout."""
+    """The page size of the window pool, or 0 for the legacy layout."""
     tables: tuple[Tensor, Tensor] | None = None
     """`req_to_token` and `full_to_state`. Without them, each request row has a ring."""
     pad: int = 0
@@ -35,12 +37,12 @@ class Layout(NamedTuple):
         return self.ratio == 4 and self.swa_page_size > 0
 
     def page_ends_before(self, position: Any) -> Any:
-        """How many earlier positions are among the last four of an SWA page."""
+        """Counts the earlier positions that are among the last four of an SWA page."""
         page = self.swa_page_size
         return position // page * 4 + (position % page - (page - 4)).clip(min=0)
 
     def count_entries(self, seq_lens: Any, extend_lens: Any) -> tuple[Any, Any]:
-        """Each request's compress entries and write entries, from NumPy arrays or from tensors."""
+        """Counts each request's compress entries and write entries, from NumPy arrays or from tensors."""
         prefix_lens = seq_lens - extend_lens
         tail = (seq_lens % self.ratio + (WINDOW[self.ratio] - self.ratio)).clip(min=self.pad).clip(max=extend_lens)
         writes = tail
@@ -59,14 +61,14 @@ class Entries(NamedTuple):
 @dataclass(frozen=True)
 class CompressorKernels:
     summarize: Callable[[Layout, Tensor, Tensor], Tensor]
-    """`(layout, seq_lens, extend_lens)`, for at most 1,024 requests, to an int64 summary of `[4, requests + 1]`.
+    """`(layout, seq_lens, extend_lens)`, for at most 1,024 requests, gives an int64 summary of `[4, requests + 1]`.
     Its rows are the running totals, from 0, of tokens, compress entries and write entries, and then `seq_lens`."""
 
     plan_prefill: Callable[[Layout, Tensor, Tensor, int, int], tuple[Tensor, Tensor]]
-    """`(layout, rows, summary, num_compress, num_write)` to plans of these sizes, filled up with invalid entries."""
+    """`(layout, rows, summary, num_compress, num_write)` gives plans of these sizes, filled up with invalid entries."""
 
     plan_decode: Callable[[Layout, Tensor, Tensor], Tensor]
-    """`(layout, rows, seq_lens)` to a plan."""
+    """`(layout, rows, seq_lens)` gives a plan."""
 
     write: Callable[[Tensor, Tensor, Entries], None]
     """`(pool, tokens, entries)`: casts tokens and stores them at their `write_loc`."""

@@ -54,7 +54,7 @@ __all__ = [
 
 class Lifecycle:
     def __init__(self, config: LifecycleConfig, create: Callable[..., Any], kvcache: Any = None, **_: Any) -> None:
-        """It launches nothing itself, so it leaves the kernels and the device to its parts."""
+        """Builds the cache and its parts. It launches nothing itself, and so ignores the kernels and the device."""
         pool = kvcache if kvcache is not None or config.unified else create(config.pool())
         self.tree_cache = create(
             config.prefix_cache(),

@@ -141,7 +141,10 @@ def _prefix_len(req: Req, seq_len: int) -> int:
 
 
 def _grow(host: NDArray[np.int64], tree_cache: Any) -> Tensor:
-    """`host` has three lines: the rows, their lengths now, and their lengths afterwards."""
+    """Allocates and writes the new slots.
+
+    The three lines of `host` are the rows, their lengths, and their new lengths.
+    """
     allocator, table = tree_cache.token_to_kv_pool_allocator, tree_cache.req_to_token_pool
     counts = host[2] - host[1]
     total = int(counts.sum())
@@ -170,7 +173,7 @@ def _or_raise(slots: Tensor | None, count: int, tree_cache: Any) -> Tensor:
 
 
 def _undo_row(req: Req, had_no_state: bool, table: Any) -> None:
-    """A state that came with the match stays."""
+    """Frees the row and the Mamba slots that a refused extend gave. A state that came with the match stays."""
     kv = req.kv
     if had_no_state and kv.mamba_pool_idx is not None:
         table.free_mamba_cache(req)

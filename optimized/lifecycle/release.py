@@ -11,7 +11,7 @@ from kvconform.optimized.checks import check
 
 
 def kv_to_page_indices(kv_indices: Tensor, page_size: int) -> NDArray[np.integer[Any]]:
-    """Only one slot per page leaves the device."""
+    """Gives the pages of a row. Only one slot per page leaves the device."""
     return (kv_indices[::page_size] // page_size).cpu().numpy()
 
 

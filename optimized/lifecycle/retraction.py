@@ -71,7 +71,7 @@ def _in_host_pool(backend: str, tree_cache: Any) -> bool:
 
 
 def _computed(req: Req, table: Any) -> Tensor:
-    """A view of the slots of every token but the last."""
+    """Gives a view of the slots of every token but the request's last."""
     length = max(num_tokens_of(req) - 1, 0)
     check(req.kv.req_pool_idx is not None and length <= req.kv.kv_committed_len, "the row lacks some of the tokens")
     slots: Tensor = table.req_to_token[req.kv.req_pool_idx, :length]

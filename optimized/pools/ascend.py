@@ -77,7 +77,7 @@ class AscendMhaPool(KvPool, PrefixWrites):
 
 
 class AscendMlaPool(SplitMlaPool):
-    """It takes both kinds of call: latent and rope parts, as Ascend's attention passes them, and whole rows."""
+    """Ascend's MLA pool. A write may give latent and rope parts, as Ascend's attention does, or whole rows."""
 
     def set_kv_buffer(
         self, layer: Layer, loc: Tensor, cache_k: Tensor, cache_v: Tensor | None, layer_id_override: int | None = None

@@ -84,7 +84,7 @@ class KvPool(ABC):
         return layer
 
     def _store(self, loc: Tensor, *parts: tuple[Tensor, Tensor, Scale]) -> None:
-        """Each part is `(block, rows, scale)`. All are checked before any is stored."""
+        """Stores each `(block, rows, scale)` in these slots. It checks all parts before it stores any."""
         self._check_store(loc, *parts)
         if loc.numel():
             for block, rows, scale in parts:

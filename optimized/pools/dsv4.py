@@ -46,7 +46,7 @@ class Dsv4Pool:
         self._states = c4_states | c128_states
 
     def _make_states(self, ids: list[int], ratio: int, ring: int, half: int) -> tuple[Tensor, dict[int, StatePool]]:
-        """A row has `half` values, then as many scores."""
+        """Makes one block of states, and a view for each layer. A row has `half` values, then as many scores."""
         size = self._config.c4_state_pool_size if ratio == 4 else self._config.c128_state_pool_size
         shape = len(ids), ((size + ring) // ratio + 1) * ratio, 2 * half
         block = torch.zeros(shape, dtype=getattr(torch, self._config.state_dtype), device=self.device)

@@ -27,7 +27,7 @@ _ORDERS = {
 
 
 class _Link(NamedTuple):
-    """The same columns of the same layers on both sides, in the kernel's order."""
+    """A view of host memory and the view of device memory that it mirrors, both in the kernel's order of axes."""
 
     host: Tensor
     device: Tensor
@@ -81,7 +81,11 @@ class HostPool(HostSlots):
         return [part.permute([order.index(axis) for axis in _AXES]) for part in stored]
 
     def _link(self, parts: list[Tensor], config: HostConfig) -> None:
-        """The getters are called now and never again: later they may wait for the very load that calls them."""
+        """Pairs each host buffer with the device views that it mirrors.
+
+        It calls the device pool's getters now and never again, as later they may wait for the very load that calls
+        them.
+        """
         pool = self.device_pool
         layers = [pool.get_kv_buffer(pool.start_layer + at) for at in range(self.layer_num)]
         if not isinstance(config, HostMhaConfig):
@@ -178,7 +182,7 @@ def _cut(page: Tensor, parts: list[Tensor]) -> list[Tensor]:
 
 
 def _as_block(layers: list[Tensor]) -> Tensor | None:
-    """One view of all layers, and so one launch for them, if they lie evenly spaced in one allocation."""
+    """Gives one view of all layers, so that one launch serves them, if they lie evenly spaced in one allocation."""
     first = layers[0]
     step = (layers[-1].storage_offset() - first.storage_offset()) // max(len(layers) - 1, 1)
     for at, layer in enumerate(layers):

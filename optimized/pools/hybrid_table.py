@@ -89,7 +89,7 @@ class HybridReqToTokenPool(ReqToTokenPool):
         return True
 
     def free_mamba_cache(self, req: MambaRequest, mamba_ping_pong_track_buffer_to_keep: int | None = None) -> None:
-        """With lazy tracking it waits for the device, to learn which places are in use."""
+        """Frees a request's Mamba slots. With lazy tracking it waits for the device, to learn which places are used."""
         kv, keep = req.kv, mamba_ping_pong_track_buffer_to_keep
         if kv.mamba_pool_idx is None:
             raise IllegalCallError("the request holds no state slot")
@@ -129,7 +129,7 @@ class HybridReqToTokenPool(ReqToTokenPool):
         return kv.mamba_ping_pong_track_buffer
 
     def _slots_of(self, kv: MambaRequestKv) -> Tensor:
-        """For `debug`."""
+        """Gives every Mamba slot that a request holds. It waits for the device, and is for `debug` only."""
         parts = [part for part in (kv.mamba_pool_idx, kv.mamba_ping_pong_track_buffer) if part is not None]
         return torch.cat([self._tracks_by_row.new_empty(0), *(part[part != -1] for part in parts)])
 

@@ -40,7 +40,7 @@ class MambaPool:
             self._kernels.move(buffer, dst_indices, src_indices)
 
     def get_cpu_copy(self, indices: Tensor) -> tuple[int, list[Tensor]]:
-        """The number of states, and their rows in each buffer."""
+        """Takes a snapshot, which is the number of states and their rows in each buffer."""
         check_vectors(indices)
         if self._debug:
             check_range(indices, 0, self.size + 1, "slot")

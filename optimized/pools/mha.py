@@ -13,7 +13,10 @@ from kvconform.optimized.pools.base import KvPool
 
 
 class PrefixWrites:
-    """Rows that are not committed go to the padding slot, so their count is never needed on the host."""
+    """Adds `set_kv_buffer_prefix_valid` to a pool.
+
+    Uncommitted rows go to the padding slot, so the host never counts them.
+    """
 
     set_kv_buffer: Callable[..., None]
     _debug: bool

@@ -13,7 +13,7 @@ from kvconform.optimized.pools.slots import describe
 
 
 class SplitMlaPool(KvPool):
-    """The key is the latent block and the value is the rope block. `index_head_dim` adds an index-K block.
+    """An MLA pool whose key is a latent block and whose value is a rope block. `index_head_dim` adds an index-K block.
 
     `k_buffer`, `v_buffer` and `index_k_buffer` are the blocks as `[layers, pages, page_size, 1, width]`, in
     `store_dtype`. The last is None if there is no such block.

@@ -24,7 +24,7 @@ def check_floats(rows: Tensor, *shape: int) -> None:
 
 
 def quantize(rows: Tensor, group: int, floor: float | None, kernels: Kernels, debug: bool) -> tuple[Tensor, Tensor]:
-    """From `[tokens, width]` to as many e4m3fn values, and `[tokens, width // group]` scales."""
+    """Turns `[tokens, width]` values into as many e4m3fn values, and `[tokens, width // group]` scales."""
     check(not debug or widen(rows).isfinite().all(), "a value to quantize is not finite")
     groups = torch.unflatten(rows, 1, (-1, group))
     if len(rows) == 0:
@@ -46,7 +46,7 @@ class PagePool:
         self.block = torch.zeros((self.layer_num, num_pages, page_bytes), dtype=torch.uint8, device=device)
 
     def _lane(self, start: int, pitch: int, dtype: torch.dtype) -> Tensor:
-        """`pitch` bytes for each slot, from byte `start` of each page."""
+        """Gives a view that has `pitch` bytes for each slot, from byte `start` of each page."""
         run = self.block[..., start : start + pitch * self.page_size]
         return torch.unflatten(run, 2, (self.page_size, 1, pitch)).view(dtype)
 

@@ -18,7 +18,7 @@ def check_slots(loc: Tensor, num_slots: int, written: bool, debug: bool) -> None
 
 
 def translate(mapping: Tensor | None, loc: Tensor, debug: bool) -> Tensor:
-    """Index -1 finds the -1 at the mapping's end."""
+    """Reads the mapping at these slots. Slot -1 reads the -1 at the mapping's end."""
     if mapping is None:
         raise IllegalCallError("register_mapping has not been called")
     if debug:
@@ -27,7 +27,7 @@ def translate(mapping: Tensor | None, loc: Tensor, debug: bool) -> Tensor:
 
 
 def describe(buffers: Sequence[Tensor], item_rows: int = 1) -> BufferInfos:
-    """An item is that many entries of a buffer's first axis. An empty buffer has no item."""
+    """Gives the buffer infos, for items of `item_rows` entries of the first axis. An empty buffer has no item."""
     return (
         [buffer.data_ptr() for buffer in buffers],
         [buffer.nbytes for buffer in buffers],

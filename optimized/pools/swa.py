@@ -79,7 +79,7 @@ class SwaPool:
         self.swa_kv_pool.move_kv_cache(*peers)
 
     def get_cpu_copy(self, indices: Tensor) -> _Snapshot:
-        """A copy to the host waits for the device anyway, so it may as well leave out the unmapped rows."""
+        """Takes a snapshot without the unmapped window rows. That costs no wait, as a copy to the host waits anyway."""
         full_rows = self.full_kv_pool.get_cpu_copy(indices)
         mapped = self.full_to_swa_index_mapping is not None
         peers = self._window_slots(indices, written=False) if mapped else indices[:0]
@@ -110,7 +110,7 @@ class SwaPool:
         return full[0] + window[0], full[1] + window[1]
 
     def _window_slots(self, loc: Tensor, written: bool) -> Tensor:
-        """Checked here, since the full pool has changed by the time that the window pool sees them."""
+        """Translates slots and checks the result now, as the window pool is called only after the full one changes."""
         peers = self.translate_loc_from_full_to_swa(loc)
         check_slots(peers, self.size_swa + self.page_size, written, self._debug)
         return peers

@@ -1,4 +1,4 @@
-"""From the host pool to the store."""
+"""The part of the tiered cache that copies nodes from the host pool to the store."""
 
 import json
 from array import array
@@ -28,7 +28,7 @@ class StorageTier(HostTier):
         super()._check_insert(key, params)
 
     def _check_tokens(self, key: Key) -> None:
-        """The hash would refuse them only later, with the tree half changed."""
+        """Refuses tokens that the page hash cannot take. The hash would do so only with the tree half changed."""
         if self.config.storage and key.length:
             tokens = np.frombuffer(self._keys.cut(key.data, 0, key.length), np.uint64)
             check(tokens.max() < 1 << 32, "with storage, a token must be an unsigned 32-bit number")
@@ -38,7 +38,10 @@ class StorageTier(HostTier):
         return self._hasher.hash_pages(array("q", key), prior, bigram=self.config.is_eagle)
 
     def _hash_down_to(self, node: Any) -> None:
-        """Each page is hashed once, however often it is stored or anchors a prefetch."""
+        """Hashes the node and each ancestor that lacks digests.
+
+        So each page is hashed once, however often it is used.
+        """
         missing = []
         while node.parent is not None and node.digests is None:
             missing.append(node)
@@ -76,7 +79,7 @@ class StorageTier(HostTier):
 
     def _backed_up(self, node: TierNode, start: int, job: Job[int]) -> None:
         self._host_lock(node, -1)
-        reach = start + (self._least(stored=job.result() * self.page_size) if self._stores("later_hit") else 0)
+        reach = start + (self._agree(stored=job.result() * self.page_size) if self._stores("later_hit") else 0)
         for piece in node.back_to(start):
             piece.backup = None if piece.backup is job else piece.backup
             if piece.start < reach:

@@ -1,4 +1,4 @@
-"""Between the device and the host pool: writes, loads, and eviction from either."""
+"""The part of the tiered cache that moves nodes between the device and the host pool, and evicts from either."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -26,26 +26,26 @@ class HostTier(TierTree):
     _layers: LayerCounter
     _write_threshold: int
 
-    def _least(self, **value: int) -> int:
-        """The minimum of one named value over the ranks."""
+    def _agree(self, **value: int) -> int:
+        """Gives the minimum of one named value over the ranks."""
         (agreed,) = self._ranks.minimum(value).values()
         return agreed
 
     def _host_room(self) -> int:
-        """Ranks with equal trees free equal amounts, so this one agreement also covers an eviction after it."""
-        return self._least(host_room=self.host_pool.available_size())
+        """Agrees on the free host slots. Ranks with equal trees free equal amounts, so this covers an eviction too."""
+        return self._agree(host_room=self.host_pool.available_size())
 
     def _alloc_host(self, num_slots: int) -> HostPages:
         slots = self.host_pool.alloc(num_slots)
         assert slots is not None
         return slots.numpy()[:: self.page_size].copy()
 
-    def _absorb(self, node: Any, params: InsertParams) -> None:
+    def _insert_over(self, node: Any, params: InsertParams) -> None:
         if node.on_device:
-            super()._absorb(node, params)
+            super()._insert_over(node, params)
         else:
             self._set_pages(node, self._pages(params.value, node.start, node.end))
-            self._check_settled(node)
+            self._update_settled(node)
 
     def _count_hit(self, node: Any, params: InsertParams) -> None:
         counted = not (params.chunked or self._write_back)
@@ -55,7 +55,10 @@ class HostTier(TierTree):
             self._write_through(node)
 
     def _write_through(self, node: Any) -> None:
-        """Here the ancestors of a node with a host copy have one too, so the search stops at the first."""
+        """Copies the node to the host, after its ancestors.
+
+        The search for those stops at the first with a host copy.
+        """
         missing = []
         while node.parent is not None and node.host_pages is None:
             missing.append(node)
@@ -76,7 +79,7 @@ class HostTier(TierTree):
             self.dec_lock_ref(node, lock)
         for piece in node.back_to(start):
             piece.writing = False
-            self._check_settled(piece)
+            self._update_settled(piece)
 
     def _evict(self, amounts: EvictParams, enough_room: list[int] | None) -> EvictResult:
         self._passed_over: set[TierNode] = set()
@@ -106,7 +109,7 @@ class HostTier(TierTree):
     def evict_host(self, num_tokens: int) -> int:
         check(num_tokens >= 0, "the amount to evict is negative")
         freed = 0
-        while freed < num_tokens and isinstance(node := self._doubles.pop(), TierNode):
+        while freed < num_tokens and isinstance(node := self._on_both_tiers.pop(), TierNode):
             freed += self._free_host(node) if node.on_device else 0
             self._relist(node, False)
         while freed < num_tokens and (node := self._host_leaves.pop()):
@@ -144,7 +147,7 @@ class HostTier(TierTree):
 
     def _make_device_room(self, length: int, kept: TierNode) -> bool:
         before = self._room(0)
-        if (short := length - self._least(device_room=before)) > 0:
+        if (short := length - self._agree(device_room=before)) > 0:
             lock = self.inc_lock_ref(kept)
             self.evict_for_alloc(EvictParams(short))
             self.dec_lock_ref(kept, lock)
@@ -159,4 +162,4 @@ class HostTier(TierTree):
         self._host_lock(deepest, -1)
         for node in deepest.back_to(start):
             node.loading = False
-            self._check_settled(node)
+            self._update_settled(node)

@@ -14,7 +14,7 @@ BATCH_PAGES = 128
 
 @dataclass
 class Chain:
-    """Consecutive pages of one key. Every call gives a number of leading pages."""
+    """Consecutive pages of one key in the store. Each call counts the leading pages that it found, wrote or read."""
 
     pool: HostPool
     store: PageStore
@@ -22,7 +22,7 @@ class Chain:
     digests: list[str]
     num_read: int = 0
     wanted: bool = True
-    """The cache's thread clears it, to spare reads that nobody will use."""
+    """The cache's thread unsets this flag, to spare reads that nobody will use."""
 
     def look_up(self) -> int:
         with suppress(OSError):
@@ -30,7 +30,7 @@ class Chain:
         return 0
 
     def write(self, pages: HostPages) -> int:
-        """In batches, so that a long node is not copied whole."""
+        """Stores the host pages in batches, so that a long node is not copied whole."""
         written = 0
         with suppress(OSError):
             for at in range(0, len(pages), BATCH_PAGES):
@@ -42,7 +42,7 @@ class Chain:
         return written
 
     def read(self, pages: HostPages, at: int) -> int:
-        """One batch. After a miss, later batches read nothing."""
+        """Reads the batch that starts at page `at` into its host pages. After a miss, later batches read nothing."""
         if self.wanted and self.num_read == at:
             batch, staged = pages[at : at + BATCH_PAGES].tolist(), self.pool.get_dummy_flat_data_page()
             memory = staged.view(torch.uint8).numpy().data

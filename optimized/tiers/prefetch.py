@@ -1,4 +1,4 @@
-"""From the store to the host pool, and into the tree."""
+"""The part of the tiered cache that prefetches pages from the store to the host pool, and into the tree."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from kvconform.optimized.tiers.tree import HostPages, TierNode
 
 @dataclass(slots=True, eq=False)
 class _Prefetch:
-    """`found` and `completed` count pages."""
+    """One request's prefetch of the units after the node `anchor`. `found` and `completed` count pages."""
 
     rid: str
     anchor: TierNode
@@ -31,7 +31,7 @@ class _Prefetch:
     found: int | None = None
     completed: int = 0
     in_queue: bool = True
-    """An entry still names it, so a job may yet write to its pages."""
+    """A queue's entry still names the prefetch, so a job may yet write to its pages."""
     ongoing: bool = True
 
 
@@ -69,7 +69,7 @@ class Prefetcher(StorageTier):
         if anchor.host_pages is None and anchor is not self.root:
             return False
         capacity = int(0.8 * (config.host_size - config.size)) if self._slots_first else config.host_size >> 1
-        if not self._least(may_prefetch=int(self.prefetch_tokens_occupied < capacity)):
+        if not self._agree(may_prefetch=int(self.prefetch_tokens_occupied < capacity)):
             return False
 
         self._host_lock(anchor, 1)
@@ -86,7 +86,10 @@ class Prefetcher(StorageTier):
         return True
 
     def _reclaim_host(self, num_slots: int) -> int:
-        """Gives how many of these slots every rank has, after evicting all of them if it was short."""
+        """Says how many of `num_slots` host slots every rank has.
+
+        If they are short, it first evicts that whole amount.
+        """
         if (room := self._host_room()) < num_slots:
             room += self.evict_host(num_slots)
         return min(room, num_slots)
@@ -94,7 +97,7 @@ class Prefetcher(StorageTier):
     def _looked_up(self, fetch: _Prefetch) -> None:
         if not fetch.ongoing:
             return self._leave_queue(fetch)
-        length, least = self._least(found=fetch.lookup.result() * self.page_size), self.config.prefetch_threshold
+        length, least = self._agree(found=fetch.lookup.result() * self.page_size), self.config.prefetch_threshold
         if length >= least and not self._slots_first and (length := self._reclaim_host(length)) >= least:
             fetch.pages = self._alloc_host(length)
         fetch.found = length // self.page_size
@@ -115,10 +118,10 @@ class Prefetcher(StorageTier):
                 self._agree_on_length(fetch)
 
     def _agree_on_length(self, fetch: _Prefetch) -> None:
-        fetch.completed = self._least(completed=fetch.completed * self.page_size) // self.page_size
+        fetch.completed = self._agree(completed=fetch.completed * self.page_size) // self.page_size
 
     def _leave_queue(self, fetch: _Prefetch, end: Callable[[_Prefetch], None] | None = None) -> None:
-        """Its last entry is being handled. Of this and `_end`, the later one releases the pages that were not used."""
+        """Handles a prefetch's last entry. Whichever of this and `_end` comes later releases the unused pages."""
         fetch.in_queue = False
         if not fetch.ongoing:
             self._releases.extend(fetch.pages[fetch.completed :].tolist())
@@ -169,10 +172,10 @@ class Prefetcher(StorageTier):
         policy = self.config.prefetch_policy
         impatient = self._is_late(fetch) if policy == "timeout" else policy == "best_effort"
         if not self._all_ranks:
-            return not self._least(may_wait=int(not impatient)) if policy == "timeout" else impatient
-        if not self._least(may_stop=int(impatient or not fetch.in_queue)):
+            return not self._agree(may_wait=int(not impatient)) if policy == "timeout" else impatient
+        if not self._agree(may_stop=int(impatient or not fetch.in_queue)):
             return False
-        if policy != "wait_complete" or not self._least(read_all=int(fetch.completed == fetch.found)):
+        if policy != "wait_complete" or not self._agree(read_all=int(fetch.completed == fetch.found)):
             self._agree_on_length(fetch)
         return True
 

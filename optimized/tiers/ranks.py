@@ -13,14 +13,17 @@ _WIDTH = 9
 
 
 class Group:
-    """Without a torch.distributed group, it is a single rank."""
+    """The ranks of a torch.distributed group, or a single rank if there is no group."""
 
     def __init__(self, group: "dist.ProcessGroup | None", seconds: float) -> None:
         self._group, self._patience = group, timedelta(seconds=seconds)
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
-        """A checksum of the names goes along with both signs, which gives its minimum and its maximum."""
+        """Gives the least of each value over the ranks.
+
+        The message has a checksum of the names with both signs, whose minima show whether all ranks sent the same.
+        """
         if self.size == 1:
             return dict(values)
         topic = ", ".join(values)

@@ -26,13 +26,16 @@ class _Part(NamedTuple):
 
 
 class Retracting(Tree):
-    """A backup is only a token. The cache keeps its parts, so that a stale one cannot free another's slots."""
+    """The part of a cache that keeps retracted requests in its host pools.
+
+    The caller's backup is only a handle. The cache keeps the slots, so a stale handle cannot free another's.
+    """
 
     _background: Background
     _pools: tuple[HostPool, ...]
 
     def _make_room_to_retract(self, *lengths: int) -> bool:
-        """On every rank, in each of `_pools`. The request's slots are then ready to be read."""
+        """Says whether each of `_pools` has room on every rank. If so, the request's slots are ready to be read."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -42,7 +45,10 @@ class Retracting(Tree):
             pool.clear()
 
     def _sides(self, req: Req) -> list[Tensor]:
-        """A page's slots count on from its first, which also pads the last page."""
+        """Gives the slots to save on each side.
+
+        It counts on from each page's first slot, which also pads the last page.
+        """
         page, length = self.page_size, len(req.origin_input_ids) + len(req.output_ids) - 1
         check(0 < length <= req.kv.kv_committed_len, "the row lacks some of the tokens")
         firsts = [self._row(req.kv)[:length:page].long()]

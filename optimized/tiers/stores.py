@@ -48,7 +48,10 @@ class MemoryStore:
 
 
 class FileStore:
-    """It keeps no index, so processes may share a folder. It never syncs: what a power cut tears fails its checksum."""
+    """A store with one file for each page. It keeps no index, so processes may share a folder.
+
+    It never syncs, as a file that a power cut tears fails its checksum.
+    """
 
     def __init__(self, config: FileStoreConfig, kernels: Kernels, device: torch.device, folder: Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -113,7 +116,7 @@ def _header(scope: Scope, key: str, page: bytes) -> bytes:
 
 
 def _checked(keys: Sequence[str]) -> Sequence[str]:
-    """Always on, since a key becomes part of a path."""
+    """Gives the keys, if each is a digest. This check is always on, since a key becomes part of a path."""
     for key in keys:
         if not _DIGEST.fullmatch(key):
             raise IllegalCallError(f"a key must be a digest of 64 lowercase hex digits, not {key[:80]!r}")

@@ -29,7 +29,10 @@ class Threads:
         return self._executors[lane].submit(self._on_stream, self._streams[lane], after, work)
 
     def _on_stream(self, stream: Any, after: Any, work: Callable[[], T]) -> T:
-        """Waiting here keeps the job's tensors alive while the stream reads them, and holds up only this lane."""
+        """Runs a job on its stream and waits for it.
+
+        That keeps the job's tensors alive, and holds up only this lane.
+        """
         stream.wait_event(after)
         with self._module.stream(stream):
             result = work()
@@ -58,7 +61,10 @@ class Queue:
                 job.result()
 
     def handle(self, count: int) -> None:
-        """A job's error is raised here, on the cache's thread."""
+        """Calls the handlers of the first `count` finished entries.
+
+        A job's error is raised here, on the cache's thread.
+        """
         for _ in range(count):
             job, handler = self._finished.popleft()
             if job is not None:

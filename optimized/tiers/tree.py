@@ -1,4 +1,4 @@
-"""The structure of a tree on two tiers, with a lasting heap for each kind of victim. Nothing here moves bytes."""
+"""The structure of a tree on two tiers, with a heap for each kind of victim. Nothing here moves bytes."""
 
 import itertools
 from collections.abc import Iterator
@@ -35,15 +35,15 @@ class TierNode(Node):
         self.device_children = self.host_locks = 0
         self.host_pages: HostPages | None = None
         self.listed = 0
-        """Its place in write-back's list of nodes that are on both tiers. 0 if it is not listed."""
+        """The node's place in write-back's list of nodes that are on both tiers, or 0 if it is not listed."""
         self.writing = self.loading = self.stored = False
         self.backup: Job[int] | None = None
         self.namespace: Any = None
         self.digests: list[str] | None = None
-        """Worked out when storage first needs them. If a node has them, so do its ancestors."""
+        """The pages' digests, once storage has needed them. If a node has them, so do its ancestors."""
 
     def back_to(self, start: int) -> list["TierNode"]:
-        """Itself, then its ancestors down to position `start`. Splits make these of a node that began there."""
+        """Lists this node and its ancestors back to position `start`: the pieces of a node that once began there."""
         nodes: list[Any] = list(itertools.takewhile(lambda node: node.start >= start, self.upward()))
         return nodes
 
@@ -57,9 +57,9 @@ class TierTree(RadixCache):
         super().reset()
         self._write_back = self.config.write_policy == "write_back"
         self._host_leaves = Victims(RANKS[self.config.eviction_policy])
-        self._doubles = Victims(self._rank_of_double)
+        self._on_both_tiers = Victims(self._rank_on_both_tiers)
         self._lock_names: dict[Lock, TierNode] = {}
-        """For a lock that was asked for on a host-only node: that node."""
+        """For each lock that was asked for on a host-only node, this has that node."""
 
     def describe_nodes(self) -> list[NodeInfo]:
         return [node for node in super().describe_nodes() if node.slots]
@@ -85,8 +85,11 @@ class TierTree(RadixCache):
     def _is_candidate(self, node: Any) -> bool:
         return node.on_device and not node.locks and not node.device_children
 
-    def _rank_of_double(self, node: Any) -> tuple[bool, int]:
-        """The two passes over the list are one order: those that the first pass spares come after all others."""
+    def _rank_on_both_tiers(self, node: Any) -> tuple[bool, int]:
+        """Ranks a node on both tiers for host eviction.
+
+        Evictable device leaves come last, and ties go by list order.
+        """
         return self._is_candidate(node), node.listed
 
     def _changed(self, node: Any) -> None:
@@ -94,17 +97,17 @@ class TierTree(RadixCache):
         host_only = node.parent is not None and not node.on_device
         self._host_leaves.update(node, host_only and not node.children and not node.host_locks)
         if node.listed:  # An entry that lacks a tier is met too, and then only leaves the list.
-            self._doubles.update(node, not (node.on_device and (node.loading or node.host_locks)))
+            self._on_both_tiers.update(node, not (node.on_device and (node.loading or node.host_locks)))
 
     def _relist(self, node: TierNode, listed: bool) -> None:
         if not listed:
             node.listed = 0
-            self._doubles.update(node, False)
+            self._on_both_tiers.update(node, False)
         elif not node.listed:
             node.listed = self._tick()
         self._changed(node)
 
-    def _check_settled(self, node: TierNode) -> None:
+    def _update_settled(self, node: TierNode) -> None:
         self._relist(node, self._write_back and node.on_device and node.host_pages is not None and not node.loading)
 
     def _split(self, lower: Any, length: int) -> Any:
@@ -116,7 +119,7 @@ class TierTree(RadixCache):
             upper.digests, lower.digests = lower.digests[:at], lower.digests[at:]
         upper.writing, upper.loading, upper.backup = lower.writing, lower.loading, lower.backup
         upper.stored, upper.namespace, upper.device_children = lower.stored, lower.namespace, int(lower.on_device)
-        self._check_settled(upper)
+        self._update_settled(upper)
         return upper
 
     def _add_leaf(self, parent: Any, key: Key, at: int, pages: Tensor, priority: int) -> Any:

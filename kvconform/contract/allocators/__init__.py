@@ -21,10 +21,16 @@ Segment = tuple[Tensor, int]
 class MappedPool(Protocol):
     """A pool that translates slots. An allocator that has a mapping hands it to such a `kvcache`."""
 
-    def register_mapping(self, mapping: Tensor, /) -> None: ...
+    def register_mapping(self, mapping: Tensor, /) -> None:
+        """Keeps the allocator's own mapping tensor, and so sees later changes to it."""
 
 
 class Allocator(Protocol):
+    """What every allocator of KV slots offers.
+
+    A free page is *ready*, or with `need_sort` it may be *released*: freed, but not yet merged into the ready list.
+    """
+
     size: int
     size_full: int
     page_size: int
@@ -32,13 +38,13 @@ class Allocator(Protocol):
     device: torch.device
 
     def available_size(self) -> int:
-        """Free slots, ready or released. Slots that a free group holds do not count."""
+        """Counts the free slots, ready or released. Slots that a free group holds do not count."""
 
     def alloc(self, need_size: int) -> Tensor | None:
-        """Every slot of the next `need_size // page_size` pages."""
+        """Takes the next `need_size // page_size` free pages, and gives all of their slots."""
 
     def free(self, free_index: Tensor) -> None:
-        """One slot frees its whole page. The caller must hold the page, and frees it once."""
+        """Frees the whole page of each slot. The caller must hold the page, and may free it only once."""
 
     def free_segment(self, free_index: Tensor, *, start_pos: int) -> None:
         """Frees the piece of a row that starts at token `start_pos`."""
@@ -56,25 +62,30 @@ class Allocator(Protocol):
         """Restores the initial state, and drops an open group."""
 
     def debug_print(self) -> str:
-        """One line of free sizes."""
+        """Gives one line of free sizes for a log."""
 
     def get_kvcache(self) -> KvPool | None:
-        """The pool that this allocator was built with."""
+        """Gives the KV pool that this allocator was built with, or None."""
 
     def get_cpu_copy(self, indices: Tensor) -> Any:
-        """Passed on to that pool."""
+        """Takes a snapshot of these slots in the allocator's KV pool."""
 
     def load_cpu_copy(self, kv_cache_cpu: Any, indices: Tensor) -> None:
-        """Passed on to that pool."""
+        """Writes a snapshot to these slots in the allocator's KV pool."""
 
 
 class PlainAllocator(Allocator, Protocol):
+    """An allocator of one pool with one free list."""
+
     def merge_and_sort_free(self) -> None:
         """If any page is released, makes all free pages ready, in ascending order."""
 
 
 class ExtendingAllocator(Allocator, Protocol):
-    """Each `_cpu` argument is a host copy of the one before it. A `last_loc` of -1 is an empty row."""
+    """An allocator that grows rows. Each `_cpu` argument is a host copy of the argument before it.
+
+    `last_loc` has the last slot of each row, or -1 for an empty row.
+    """
 
     def alloc_extend(
         self,
@@ -92,15 +103,20 @@ class ExtendingAllocator(Allocator, Protocol):
 
 
 class SwaAllocator(ExtendingAllocator, Protocol):
-    """A full pool and a sliding-window pool. Callers see full slots; a window slot is a full slot's *peer*."""
+    """An allocator of a full pool and a sliding-window pool.
+
+    Callers see full slots. The window slot that a full slot maps to is its *peer*.
+    """
 
     size_swa: int
     full_to_swa_index_mapping: Tensor
-    """int64. 0 means no peer, and key -1 reads -1. Always the same tensor, so its users see every change."""
+    """Each full slot's peer as int64, 0 for none, and -1 at key -1. It is always the same tensor."""
 
-    def full_available_size(self) -> int: ...
+    def full_available_size(self) -> int:
+        """Counts the free slots of the full pool."""
 
-    def swa_available_size(self) -> int: ...
+    def swa_available_size(self) -> int:
+        """Counts the free slots of the window pool."""
 
     def alloc_extend_swa_tail(
         self,
@@ -121,13 +137,13 @@ class SwaAllocator(ExtendingAllocator, Protocol):
         """Frees full pages whose peers are gone."""
 
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
-        """As `free_segments`, but each piece goes to `free_full`."""
+        """Frees pieces of one row as `free_segments` does, for pages whose peers are gone."""
 
     def translate_loc_from_full_to_swa(self, kv_indices: Tensor) -> Tensor:
-        """Reads the mapping."""
+        """Gives each slot's peer, 0 if it has none, and -1 for -1."""
 
     def set_full_to_swa_mapping(self, full_indices: Tensor, swa_indices: Tensor) -> None:
-        """Writes the mapping, and touches neither pool."""
+        """Maps each full slot to its window slot, and changes neither pool."""
 
     def clear_full_to_swa_mapping(self, full_indices: Tensor) -> None:
-        """Zeroes these entries, and touches neither pool."""
+        """Unmaps exactly these slots, and changes neither pool."""

@@ -9,7 +9,10 @@ from kvconform.contract.configs import SegmentedConfig, SwaConfig
 
 
 class HiSparseConfig(SegmentedConfig, frozen=True, kw_only=True):
-    """`size` is the device pool's. The logical pool is `host_to_device_ratio` times as large."""
+    """The config of DSA's HiSparse allocator, whose device pool has `size` slots.
+
+    The logical pool is `host_to_device_ratio` times as large.
+    """
 
     component = "allocator.hisparse"
     host_to_device_ratio: int = 2
@@ -20,7 +23,10 @@ class HiSparseConfig(SegmentedConfig, frozen=True, kw_only=True):
 
 
 class HiSparseDsv4Config(SwaConfig, frozen=True, kw_only=True):
-    """The logical side is an `allocator.swa`. The device pool has one slot for each four tokens."""
+    """The config of DeepSeek-V4's HiSparse allocator, whose logical side is an `allocator.swa`.
+
+    The device pool has `size_hisparse` slots, each of which serves four tokens.
+    """
 
     component = "allocator.hisparse_dsv4"
     size_hisparse: int
@@ -32,11 +38,15 @@ class HiSparseDsv4Config(SwaConfig, frozen=True, kw_only=True):
 
 
 class Sized(Protocol):
+    """One side of a HiSparse allocator, of which callers only ask the number of free slots."""
+
     def available_size(self) -> int: ...
 
 
 class HiSparseAllocator(ExtendingAllocator, Protocol):
-    """Slot `s` has the *compressed* index `s // compress_ratio` if it is the last slot with that quotient.
+    """An allocator of logical slots and of device slots, with a mapping from the first to the second.
+
+    Slot `s` has the *compressed* index `s // compress_ratio` if it is the last slot with that quotient.
 
     `alloc` and `alloc_extend` take from both pools and map the new slots. `alloc_decode` maps nothing. `free` also
     frees the device pages that its slots map to, and must be given every mapped slot of its pages. At ratio 1, free
@@ -46,9 +56,9 @@ class HiSparseAllocator(ExtendingAllocator, Protocol):
     compress_ratio: int
     logical_attn_allocator: Sized
     hisparse_attn_allocator: Sized
-    """The device pool."""
+    """The allocator of the device slots."""
     full_to_hisparse_device_index_mapping: Tensor
-    """int64, by compressed index. 0 means no device slot, and key -1 reads -1. Always the same tensor."""
+    """Each compressed index's device slot as int64, 0 for none, and -1 at key -1. It is always the same tensor."""
 
     def alloc_logical_only(
         self,
@@ -59,7 +69,7 @@ class HiSparseAllocator(ExtendingAllocator, Protocol):
         last_loc: Tensor,
         extend_num_tokens: int,
     ) -> Tensor | None:
-        """An extend of the logical side alone."""
+        """Grows each row on the logical side alone, and maps nothing."""
 
     def alloc_device_buffer(self, allocated_indices: Tensor, need_size: int) -> Tensor:
         """Unmaps a row's compressed indices, and makes a buffer of `need_size` slots from their device slots.
@@ -75,19 +85,20 @@ class HiSparseAllocator(ExtendingAllocator, Protocol):
         """Frees the device pages of these logical slots, and zeroes exactly their entries."""
 
     def get_last_loc_compressed(self, last_locs: Tensor) -> Tensor:
-        """The last compressed index at or before each slot, in the dtype given. -1 stays -1."""
+        """Gives the last compressed index at or before each slot, in the input's dtype. -1 stays -1."""
 
     def get_last_loc_hisparse_device(self, last_locs: Tensor) -> Tensor:
-        """The mapping at those indices."""
+        """Gives the device slot of the last compressed index at or before each slot."""
 
 
 class HiSparseDsv4Allocator(HiSparseAllocator, SwaAllocator, Protocol):
-    """Ratio 4, over a window allocator. `alloc` is illegal. A group holds `free` and `free_full` only.
+    """A HiSparse allocator of ratio 4 over a window allocator. It has no legal `alloc`.
 
-    In a device buffer, the newest token's slot opens the last page, if the row reaches that far.
+    A free group holds `free` and `free_full` only. In a device buffer, the newest token's slot opens the last page, if
+    the row reaches that far.
     """
 
     hisparse_page_size: int
 
     def free_compressed(self, compressed_indices: Tensor) -> None:
-        """As `free_hisparse`, by compressed index."""
+        """Frees the device pages of these compressed indices, and zeroes exactly their entries."""

@@ -9,6 +9,8 @@ from kvconform.contract.configs import TokenConfig
 
 
 class MambaConfig(TokenConfig, frozen=True, kw_only=True):
+    """The config of an allocator of `size` Mamba state slots."""
+
     component = "allocator.mamba"
 
     def __post_init__(self) -> None:
@@ -18,21 +20,25 @@ class MambaConfig(TokenConfig, frozen=True, kw_only=True):
 
 
 class MambaAllocator(Protocol):
-    """Slots 1 to `size` in a queue: taken from the front, freed to the back in the order given."""
+    """An allocator that keeps slots 1 to `size` in a queue. It takes from the front, and frees to the back.
+
+    An allocation group takes slots ahead of time into the *reserve*.
+    """
 
     size: int
     device: torch.device
 
     def available_size(self) -> int:
-        """Free slots. Those in the reserve do not count."""
+        """Counts the free slots. Those in the reserve do not count."""
 
     def schedulable_available_size(self) -> int:
-        """The same number."""
+        """Gives the same number as `available_size`."""
 
     def alloc(self, need_size: int) -> Tensor | None:
-        """A call for exactly one slot uses the reserve while that lasts."""
+        """Takes the next free slots, or gives None. A single slot comes from the reserve while that lasts."""
 
-    def free(self, free_index: Tensor) -> None: ...
+    def free(self, free_index: Tensor) -> None:
+        """Puts the slots at the back of the queue, in the order given."""
 
     def alloc_group_begin(self, num_reqs: int) -> None:
         """Takes that many slots into the reserve, or none if there are too few. Groups do not nest."""

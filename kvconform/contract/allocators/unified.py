@@ -10,7 +10,10 @@ from kvconform.contract.configs import SwaConfig
 
 
 class UnifiedSwaConfig(SwaConfig, frozen=True, kw_only=True):
-    """`layer_bytes` is what one slot takes in one layer, K and V together. `need_sort` has no effect."""
+    """The config of the unified allocator, for which `need_sort` has no effect.
+
+    `layer_bytes` is what one slot takes in one layer, K and V together.
+    """
 
     component = "allocator.unified_swa"
     full_layers: int
@@ -30,26 +33,31 @@ class UnifiedSwaConfig(SwaConfig, frozen=True, kw_only=True):
 
 
 class UnifiedSwaAllocator(ExtendingAllocator, Protocol):
-    """Callers see *virtual* slots. A virtual page is *bound* to a physical page on each side.
+    """An allocator whose callers see *virtual* slots. A virtual page is *bound* to a physical page on each side.
 
-    Any allocation, free or flush may move physical pages, and a move carries the page's bytes. So a translation
-    holds only until the next such call. Even a refused allocation may move pages.
+    Any allocation, free or flush may move physical pages, and a move carries the page's bytes. So a translation holds
+    only until the next such call. Even a refused allocation may move pages.
     """
 
     size_swa: int
     buffer: Tensor
-    """uint8. Page `p` of a side whose pages take `B` bytes starts at byte `p * B`."""
+    """The bytes of both sides, as uint8. Page `p` of a side whose pages take `B` bytes starts at byte `p * B`."""
     full_v2p_page_table: Tensor
-    """int64, from virtual page to physical page. Page 0 reads 0, and an unbound page -1. Always the same tensor."""
+    """Each virtual page's physical page as int64: 0 for page 0, and -1 if unbound. It is always the same tensor."""
     swa_v2p_page_table: Tensor
+    """The window side's page table, in the form of `full_v2p_page_table`."""
 
     def available_size(self) -> int:
-        """The most slots that could be bound on both sides with no flush."""
+        """Counts the most slots that could be bound on both sides with no flush."""
 
     def full_available_size(self) -> int:
-        """At most `size_full` less the slots bound on this side, which can be negative."""
+        """Counts the slots that the full side alone could still bind.
 
-    def swa_available_size(self) -> int: ...
+        That is at most `size_full` less the slots bound there, and so can be negative.
+        """
+
+    def swa_available_size(self) -> int:
+        """Counts the slots that the window side alone could still bind, up to `size_swa` less those bound."""
 
     def free_swa(self, free_index: Tensor, *, start_pos: int | None = None) -> None:
         """Unbinds the window side of these pages, if it is bound. No group holds this call."""
@@ -58,7 +66,7 @@ class UnifiedSwaAllocator(ExtendingAllocator, Protocol):
         """Frees pages whose window side is unbound."""
 
     def free_full_segments(self, segments: Iterable[Segment]) -> None:
-        """As `free_segments`, but each piece goes to `free_full`."""
+        """Frees pieces of one row as `free_segments` does, for pages whose window side is unbound."""
 
     def transfer_swa_pages(self, kept: Tensor, incoming: Tensor) -> None:
         """Rebinds the window pages of `incoming` to the pages of `kept`, which have none. No bytes move.
@@ -70,7 +78,7 @@ class UnifiedSwaAllocator(ExtendingAllocator, Protocol):
         """Moves pages into holes, at most 4096 on each side, and returns how many."""
 
     def translate_kv_loc(self, loc: Tensor) -> Tensor:
-        """`full page * page_size + offset` as int64, or 0 where the page is unbound."""
+        """Gives `full page * page_size + offset` for each slot as int64, or 0 where the page is unbound."""
 
     def translate_loc_from_full_to_swa(self, kv_indices: Tensor) -> Tensor:
-        """`window page * page_size * 2 * swa_layers + offset` as int64, or 0 where the page is unbound."""
+        """Gives `window page * page_size * 2 * swa_layers + offset` as int64, or 0 where the page is unbound."""

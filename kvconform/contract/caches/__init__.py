@@ -15,24 +15,29 @@ from kvconform.contract.caches.requests import Req, ReqKv
 
 @dataclass(slots=True)
 class RadixKey:
-    """`extra_key` and `cache_salt` together are a namespace. An empty salt is no salt."""
+    """The tokens of a prefix. `extra_key` and `cache_salt` together are its namespace. An empty salt is no salt."""
 
     token_ids: Sequence[int]
-    """Each fits int64. An `array("q")` is the quickest to read."""
+    """Each token must fit int64. An `array("q")` is the quickest to read."""
     extra_key: str | None = None
     _: KW_ONLY
     cache_salt: str | None = None
 
 
 class MatchPrefixParams(NamedTuple):
+    """The arguments of `match_prefix`."""
+
     key: RadixKey
     cow_mamba: bool = False
-    """If the best node has a state, `req` gets a state slot with a copy of it."""
+    """If set, and the match ends at a node with a state, `req` gets a state slot with a copy of it."""
     req: Req | None = None
 
 
 class MatchResult(NamedTuple):
-    """The three nodes differ only in a cache with a host tier. A node stays valid until it is evicted."""
+    """The slots of a matched prefix, and the node at which it ends. A node stays valid until it is evicted.
+
+    The three nodes differ only in a cache with a host tier.
+    """
 
     device_indices: Tensor
     last_device_node: Any
@@ -44,13 +49,15 @@ class MatchResult(NamedTuple):
 
 
 class InsertParams(NamedTuple):
+    """The arguments of `insert`."""
+
     key: RadixKey
     value: Tensor
     """A row with a slot for each unit. The tree takes or frees those from `prev_prefix_len` to the key's end."""
     mamba_value: Tensor | None = None
     """One state slot. It stays the caller's if the result says `mamba_exist`."""
     prev_prefix_len: int = 0
-    """That many slots are the tree's own, from a match that is still locked."""
+    """The row's first so many slots are the tree's own, from a match that is still locked."""
     swa_evicted_seqlen: int = 0
     """The caller's slots before this position have no window slots."""
     chunked: bool = False
@@ -58,18 +65,24 @@ class InsertParams(NamedTuple):
 
 
 class InsertResult(NamedTuple):
+    """The length that the tree had already, the node at which the key ends, and whether that had a state."""
+
     prefix_len: int
     last_device_node: Any = None
     mamba_exist: bool = False
 
 
 class EvictParams(NamedTuple):
+    """The amounts to evict: full slots, window slots and Mamba states."""
+
     num_tokens: int = 0
     swa_num_tokens: int = 0
     mamba_num: int = 0
 
 
 class EvictResult(NamedTuple):
+    """The amounts that an eviction freed: full slots, window slots and Mamba states."""
+
     num_tokens_evicted: int = 0
     swa_num_tokens_evicted: int = 0
     mamba_num_evicted: int = 0
@@ -92,7 +105,7 @@ class NodeInfo(NamedTuple):
     slots: list[int]
     locks: int
     swa_slots: list[int] | None = None
-    """None for a tombstone."""
+    """The node's window slots. It is None for a *tombstone*, a node that has lost them, and with no window."""
     swa_locks: int = 0
     mamba_slot: int | None = None
     mamba_locks: int = 0
@@ -120,36 +133,40 @@ class PrefixCache(Protocol):
         """Forgets every node and lock. It frees nothing: the caller clears the allocators."""
 
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
-        """Finds the longest usable prefix. It may split a node, and it renews stamps."""
+        """Finds the longest usable prefix, and marks its nodes as just used. It may split a node."""
 
     def insert(self, params: InsertParams) -> InsertResult:
-        """`prefix_len` is the length that the tree had already."""
+        """Gives a row's slots to the tree, and frees those for the prefix that the tree had already."""
 
     def inc_lock_ref(self, node: Any) -> IncLockRefResult:
         """Keeps the node and its ancestors, the window that ends with it and its state from eviction."""
 
     def dec_lock_ref(self, node: Any, params: Any, skip_swa: bool = False) -> None:
-        """`params` is the lock's `to_dec_params()`. `skip_swa` says that its window part is released already."""
+        """Releases a lock, of which `params` is `to_dec_params()`. `skip_swa` says that its window part is released."""
 
     def evict(self, params: EvictParams) -> EvictResult:
-        """Frees at least these amounts, as far as locks allow. Nodes go whole."""
+        """Frees at least these amounts, as far as locks allow. It never evicts a part of a node."""
 
     def evict_for_alloc(self, params: EvictParams) -> EvictResult:
-        """The amounts are shortfalls: it also stops once the allocator has that much more room."""
+        """Evicts as `evict` does, but also stops once the allocator has that much more room."""
 
-    def evictable_size(self) -> int: ...
+    def evictable_size(self) -> int:
+        """Counts the slots of the unlocked nodes."""
 
-    def protected_size(self) -> int: ...
+    def protected_size(self) -> int:
+        """Counts the slots of the locked nodes."""
 
-    def swa_evictable_size(self) -> int: ...
+    def swa_evictable_size(self) -> int:
+        """Counts the tree's window slots that no lock holds."""
 
-    def swa_protected_size(self) -> int: ...
+    def swa_protected_size(self) -> int:
+        """Counts the tree's window slots that a lock holds."""
 
     def describe_nodes(self) -> list[NodeInfo]:
-        """Every node but the root, in any order. It is for checks, and SGLang has no such call."""
+        """Describes every node but the root, in any order. It is for checks, and SGLang has no such call."""
 
     def available_and_evictable_str(self) -> str:
-        """One line for an out-of-memory message."""
+        """Gives one line of sizes for an out-of-memory message."""
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
         """Shares the row up to the last extend's length, and makes it the prefix of the next extend."""
@@ -162,13 +179,17 @@ class PrefixCache(Protocol):
 
 
 class SwaPrefixCache(PrefixCache, Protocol):
+    """A tree for sliding-window models, whose nodes can lose their window slots and stay in the tree."""
+
     def dec_swa_lock_only(self, node: Any, swa_uuid_for_lock: Any) -> None:
         """Releases the window part of a lock, and frees nothing."""
 
 
 class MambaPrefixCache(PrefixCache, Protocol):
+    """A tree for Mamba models, in which a node may hold the state after its last token."""
+
     mamba_allocator: Any
-    """The request table's, if there is a table."""
+    """The allocator of state slots. If there is a request table, this is the table's own."""
 
     def mamba_evictable_size(self) -> int: ...
 
@@ -176,16 +197,17 @@ class MambaPrefixCache(PrefixCache, Protocol):
 
 
 class PageHasher(Protocol):
-    """SHA-256 over the prior digest's bytes, then each token as 4 little-endian bytes. Digests are 64 hex digits.
+    """The hash that names stored pages. Its digests are 64 hex digits.
 
-    With `bigram` a unit is two neighbouring tokens. A token outside uint32 is an IllegalCallError.
+    It is SHA-256 over the prior digest's bytes, then each token as 4 little-endian bytes. With `bigram` a unit is two
+    neighbouring tokens. A token outside uint32 is an IllegalCallError.
     """
 
     def hash(self, token_ids: Sequence[int], prior_hash: str | None = None, *, bigram: bool = False) -> str:
-        """One digest over all units, even if there are none."""
+        """Gives one digest over all units, even if there are none."""
 
     def hash_pages(self, token_ids: Sequence[int], prior_hash: str | None = None, *, bigram: bool = False) -> list[str]:
-        """One digest per page of units, each chained to the one before. The last page may be partial."""
+        """Gives one digest per page of units, each chained to the one before. The last page may be partial."""
 
     def hash_to_int64(self, digest: str) -> int:
-        """The first 16 hex digits as a signed number."""
+        """Reads the first 16 hex digits of a digest as a signed number."""

@@ -13,11 +13,14 @@ DeadSideRule = Literal["joined", "segments"]
 
 
 class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
-    """`size`, `page_size`, `need_sort`, `merge_rule` and `size_swa` describe the allocator below the cache."""
+    """The fields that every prefix cache has.
+
+    `size`, `page_size`, `need_sort`, `merge_rule` and `size_swa` describe the allocator below the cache.
+    """
 
     eviction_policy: EvictionPolicy = "lru"
     is_eagle: bool = False
-    """A key's units are pairs of neighbouring tokens."""
+    """If set, a key's units are pairs of neighbouring tokens."""
     size_swa: int | None = None
     sliding_window_size: int | None = None
     dead_side_rule: DeadSideRule | None = None
@@ -25,7 +28,10 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
     mamba_chunk_size: int = 64
     speculative: bool = False
     strip_thinking_cache: bool = False
-    """A release keeps no output of a request that reasoned. With neither flag, it expects no spare slots."""
+    """If set, the tree keeps only the prompt of a released request that has reasoning tokens.
+
+    With neither this nor `speculative`, a released request must have no spare slots.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,7 +55,7 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
         return (self.allocator(),)
 
     def allocator(self) -> AllocatorConfig:
-        """The caches are those of SGLang 0.5, whose segments start anywhere."""
+        """Gives the config of the cache's allocator. The caches are SGLang 0.5's, whose segments start anywhere."""
         if self.size_swa is not None:
             return SwaConfig(
                 size=self.size,
@@ -78,6 +84,8 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
 
 
 class ChunkConfig(CacheConfig, frozen=True, kw_only=True):
+    """The config of the cache that keeps no prefixes."""
+
     component = "cache.chunk"
 
     def __post_init__(self) -> None:
@@ -86,6 +94,8 @@ class ChunkConfig(CacheConfig, frozen=True, kw_only=True):
 
 
 class RadixConfig(CacheConfig, frozen=True, kw_only=True):
+    """The config of a prefix tree for full attention."""
+
     component = "cache.radix"
 
     def __post_init__(self) -> None:
@@ -94,6 +104,8 @@ class RadixConfig(CacheConfig, frozen=True, kw_only=True):
 
 
 class SwaRadixConfig(CacheConfig, frozen=True, kw_only=True):
+    """The config of a prefix tree for a sliding-window model."""
+
     component = "cache.swa_radix"
     size_swa: int
     sliding_window_size: int
@@ -104,6 +116,8 @@ class SwaRadixConfig(CacheConfig, frozen=True, kw_only=True):
 
 
 class MambaRadixConfig(CacheConfig, frozen=True, kw_only=True):
+    """The config of a prefix tree for a Mamba model."""
+
     component = "cache.mamba_radix"
     mamba_size: int
 
@@ -119,6 +133,8 @@ class MambaRadixConfig(CacheConfig, frozen=True, kw_only=True):
 
 
 class PageHashConfig(Config, frozen=True, kw_only=True):
+    """The config of the hash that names stored pages."""
+
     component = "storage.page_hash"
     page_size: int
     debug: bool = False

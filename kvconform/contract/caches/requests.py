@@ -36,7 +36,7 @@ class ReqKv:
 
 @dataclass(eq=False)
 class Req:
-    """Its tokens are `origin_input_ids + output_ids`, so both must be of one type."""
+    """One request. Its tokens are `origin_input_ids + output_ids`, so both must be of one type."""
 
     origin_input_ids: Any
     output_ids: MutableSequence[int] = field(default_factory=lambda: array("q"))
@@ -47,11 +47,11 @@ class Req:
     reasoning_tokens: int = 0
     kv: ReqKv = field(default_factory=ReqKv)
     prefix_indices: Tensor | None = None
-    """Where the next extend starts. None before admission and after release."""
+    """The slots after which the next extend starts. It is None before admission and after release."""
     fill_len: int = 0
-    """The length of its last extend."""
+    """The length that the request's last extend reached."""
     extend_refused: bool = False
-    """Its last extend ran out of memory, so it may be released without a row."""
+    """The request's last extend ran out of memory, so it may be released without a row."""
     last_node: Any = None
     lock: Any = None
     """What `inc_lock_ref(last_node)` gave, while that lock is held."""

@@ -20,7 +20,7 @@ WritePadRule = Literal["ring", "four_on_device"]
 
 
 class CompressorConfig(Config, frozen=True, kw_only=True):
-    """`swa_page_size` and `ring_size` belong to the paged layout."""
+    """The fields that the planners and the step share. Only the paged layout takes `swa_page_size` and `ring_size`."""
 
     compress_ratio: int
     layout: Literal["legacy", "paged"]
@@ -54,10 +54,14 @@ class CompressorConfig(Config, frozen=True, kw_only=True):
 
 
 class DecodePlanConfig(CompressorConfig, frozen=True, kw_only=True):
+    """The config of the planner for decodes."""
+
     component = "compressor.decode_plan"
 
 
 class PrefillPlanConfig(CompressorConfig, frozen=True, kw_only=True):
+    """The config of the planner for prefills."""
+
     component = "compressor.prefill_plan"
     write_pad_rule: WritePadRule | None = None
 
@@ -71,7 +75,7 @@ class PrefillPlanConfig(CompressorConfig, frozen=True, kw_only=True):
 
 
 class CompressStepConfig(PrefillPlanConfig, frozen=True, kw_only=True):
-    """`size` counts the slots asked of the state pool, and `dtype` is the pool's."""
+    """The config of the compress step. `size` counts the slots asked of the state pool, and `dtype` is the pool's."""
 
     component = "compressor.step"
     size: int
@@ -85,7 +89,7 @@ class CompressStepConfig(PrefillPlanConfig, frozen=True, kw_only=True):
 
 
 class CompressWindowsConfig(CompressStepConfig, frozen=True, kw_only=True):
-    """A component of its own, because a port's fused kernel may have no way to show its windows."""
+    """The config of a step that also shows its windows. It is apart because a port's fused kernel may be unable to."""
 
     component = "compressor.windows"
 
@@ -96,7 +100,7 @@ class DecodePlan(Protocol):
 
     @property
     def plan_d(self) -> Tensor:
-        """uint8, `[requests, 16]`."""
+        """One entry for each request, as uint8 `[requests, 16]`."""
 
 
 class PrefillPlan(Protocol):
@@ -105,15 +109,15 @@ class PrefillPlan(Protocol):
 
     @property
     def plan_c(self) -> Tensor:
-        """uint8, `[entries, 16]`: the tokens that finish a row."""
+        """The entries of the tokens that finish a row, as uint8 `[entries, 16]`."""
 
     @property
     def plan_w(self) -> Tensor:
-        """uint8, `[entries, 8]`: the tokens that are saved."""
+        """The entries of the tokens that are saved, as uint8 `[entries, 8]`."""
 
 
 class DecodePlanner(Protocol):
-    """`seq_lens` counts the new token. The plan is on the device of `req_pool_indices`."""
+    """A maker of decode plans, which it puts on the device of `req_pool_indices`. `seq_lens` includes the new token."""
 
     def generate(
         self,
@@ -130,7 +134,10 @@ class DecodePlanner(Protocol):
 
 
 class PrefillPlanner(Protocol):
-    """`seq_lens` counts the new tokens. With `use_cuda_graph`, invalid entries fill both plans to `num_q_tokens`."""
+    """A maker of prefill plans. `seq_lens` includes the new tokens.
+
+    With `use_cuda_graph`, invalid entries fill both halves of a plan to `num_q_tokens`.
+    """
 
     def generate(
         self,
@@ -147,9 +154,10 @@ class PrefillPlanner(Protocol):
         *,
         on_device: bool = False,
     ) -> PrefillPlan:
-        """Lengths on the device choose device mode, which always pads and may give its entries in any order.
+        """Plans a prefill in the paged layout.
 
-        Where the device is the CPU, `on_device` chooses it. No other backend is passed that keyword.
+        Lengths on the device choose device mode, which always pads and may give its entries in any order. Where the
+        device is the CPU, `on_device` chooses it. No other backend is passed that keyword.
         """
 
     def generate_legacy(
@@ -170,7 +178,7 @@ class Compressor(Protocol):
     CompressorDecodePlan: DecodePlanner
     CompressorPrefillPlan: PrefillPlanner
     kv_score_buffer: Tensor
-    """`[pages, compress_ratio, row]`. The last row stands for slot -1: values 0, scores minus infinity."""
+    """The state pool, `[pages, compress_ratio, row]`. Its last row, slot -1, has values 0 and scores minus infinity."""
 
     def compress_forward(
         self,
@@ -190,4 +198,4 @@ class WindowCompressor(Compressor, Protocol):
     def gather_windows(
         self, kv_score_buffer: Tensor, kv_score_input: Tensor, plan: DecodePlan | PrefillPlan, *, head_dim: int
     ) -> Tensor:
-        """What each entry would compress, from the pool as it is: `[entries, window, 2, head_dim]`, values first."""
+        """Gives each entry's window from the pool as it is, as `[entries, window, 2, head_dim]` with values first."""

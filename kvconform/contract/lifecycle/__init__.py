@@ -25,14 +25,17 @@ from kvconform.contract.pools.swa import SwaPoolConfig
 
 
 class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
-    """A whole stack. Its KV pool is the smallest that can hold a mark: a float32 of K and one of V for each slot."""
+    """The config of a *stack*: a cache with its allocator, its request table and a KV pool.
+
+    The pool is as small as it can be: each slot has one float32 of K and one of V.
+    """
 
     component = "lifecycle"
     cache: Literal["radix", "chunk"] = "radix"
     max_requests: int
     max_context_len: int
     unified: bool = False
-    """The allocator is `allocator.unified_swa`, and its buffer is the KV pool."""
+    """If set, the allocator is `allocator.unified_swa`, and its buffer is the KV pool."""
     lazy_compaction: bool = False
     enable_mamba_extra_buffer: bool = False
     enable_mamba_extra_buffer_lazy: bool = False
@@ -90,7 +93,7 @@ class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
         return RadixConfig(**fields) if self.mamba_size is None else MambaRadixConfig(**fields)
 
     def pool(self) -> Config:
-        """With a window, layer 0 has full attention and layer 1 has the window."""
+        """Gives the config of the KV pool. With a window, layer 0 has full attention and layer 1 has the window."""
         page = self.page_size
         shared: dict[str, Any] = {"size": self.size // page * page, "page_size": page, "debug": self.debug}
         shared |= {"dtype": "float32", "head_num": 1, "head_dim": 1}
@@ -105,23 +108,24 @@ class HostRetraction(Protocol):
     """What the retraction backend `host_pool` asks of a cache. The request has two tokens or more."""
 
     def retraction_backup(self, req: Req) -> Any:
-        """Saves all but its last token. It gives None, and holds nothing, if they do not fit."""
+        """Saves all but the request's last token. It gives None, and holds nothing, if they do not fit."""
 
     def retraction_restore(self, req: Req, backup: Any) -> None:
         """Copies the backup to the request's present slots, and frees it."""
 
-    def retraction_discard(self, backup: Any) -> None: ...
+    def retraction_discard(self, backup: Any) -> None:
+        """Frees a backup's host slots."""
 
 
 class Lifecycle(Protocol):
-    """A stack, and the lifecycle's functions. Those work on any cache with a request table, not only on this one.
+    """A stack, and the lifecycle's functions, which also work on any other cache with a request table.
 
     Its factory also takes `kvcache=`, a KV pool to use in place of the small one. A call that finds no room raises
     OutOfSlotsError, and has then given back what it took.
     """
 
     tree_cache: Any
-    """Its `token_to_kv_pool_allocator` and `req_to_token_pool` are the rest of the stack."""
+    """The cache. Its `token_to_kv_pool_allocator` and `req_to_token_pool` are the rest of the stack."""
 
     def new_request(self, origin_input_ids: Any, **fields: Any) -> Req: ...
 
@@ -144,9 +148,11 @@ class Lifecycle(Protocol):
 
     # These have SGLang's signatures.
 
-    def kv_to_page_indices(self, kv_indices: Tensor, page_size: int) -> NDArray[np.integer[Any]]: ...
+    def kv_to_page_indices(self, kv_indices: Tensor, page_size: int) -> NDArray[np.integer[Any]]:
+        """Gives the pages of a row, the last of which may be partly filled."""
 
-    def kv_to_page_num(self, num_kv_indices: int, page_size: int) -> int: ...
+    def kv_to_page_num(self, num_kv_indices: int, page_size: int) -> int:
+        """Counts the pages of a row of so many slots."""
 
     def page_align_floor(self, length: int, page_size: int) -> int: ...
 
@@ -178,7 +184,7 @@ class Lifecycle(Protocol):
         """Makes the row the prefix of the next extend, and shares it unless the request skips the tree."""
 
     def evict_from_tree_cache(self, tree_cache: Any, num_tokens: int) -> None:
-        """Evicts what each side lacks of `num_tokens` free slots."""
+        """Evicts what the full pool and the window pool each lack of `num_tokens` free slots."""
 
     def release_kv_cache(self, req: Req, tree_cache: Any, is_insert: bool = True) -> None:
         """Gives up the request's slots, lock, states and row. With `is_insert` the tree keeps what it can."""
@@ -193,6 +199,7 @@ class Lifecycle(Protocol):
     ) -> None:
         """Writes the backup to the request's present slots, and forgets it."""
 
-    def retraction_discard(self, req: Req, tree_cache: Any, backend: str) -> None: ...
+    def retraction_discard(self, req: Req, tree_cache: Any, backend: str) -> None:
+        """Forgets the request's backup, if it has one, and frees its host slots."""
 
     def available_and_evictable_str(self, tree_cache: Any) -> str: ...

@@ -9,12 +9,14 @@ from kvconform.contract.pools import BufferInfos, MlaPool
 
 
 class DsaConfig(MlaConfig, frozen=True, kw_only=True):
+    """The config of an MLA pool that also has index keys."""
+
     component = "pool.dsa"
     page_size: int = 64
     packed: bool = False
-    """A row is 656 bytes: 512 e4m3fn values, a float32 scale for each 128 of them, and 64 bfloat16 rope values."""
+    """If set, a row is 656 bytes: 512 e4m3fn values, a float32 scale per 128 of them, and 64 bfloat16 rope values."""
     skip_topk_layers: tuple[bool, ...] = ()
-    """If given, one for each layer. A layer that reuses another's top-k has no index pages."""
+    """If given, it says for each layer whether that reuses another's top-k, and so has no index pages."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -25,7 +27,10 @@ class DsaConfig(MlaConfig, frozen=True, kw_only=True):
 
 
 class HiSparseDsaConfig(DsaConfig, frozen=True, kw_only=True):
-    """`size` counts device slots. The index buffer has `host_to_device_ratio` times as many, all logical."""
+    """The config of a DSA pool with rows for `size` device slots.
+
+    Its index buffer is addressed by logical slots, and has `host_to_device_ratio` times as many.
+    """
 
     component = "pool.hisparse_dsa"
     host_to_device_ratio: int = 2
@@ -36,36 +41,41 @@ class HiSparseDsaConfig(DsaConfig, frozen=True, kw_only=True):
 
 
 class IndexPool(Protocol):
-    """A page holds `page_size` keys of 128 e4m3fn bytes, then `page_size` float32 scales. The caller quantizes."""
+    """A pool of index keys that the caller has quantized.
+
+    A page holds `page_size` keys of 128 e4m3fn bytes, then `page_size` float32 scales.
+    """
 
     def get_index_k_with_scale_buffer(self, layer_id: int) -> Tensor:
-        """A view of one layer: uint8 `[pages, 132 * page_size]`."""
+        """Gives a view of one layer, as uint8 `[pages, 132 * page_size]`."""
 
     def set_index_k_scale_buffer(self, layer_id: int, loc: Tensor, index_k: Tensor, index_k_scale: Tensor) -> None:
-        """Keys are `[tokens, 128]`, and scales `[tokens]` or `[tokens, 1]`. Slot 0 is padding."""
+        """Stores keys `[tokens, 128]` with scales `[tokens]` or `[tokens, 1]`. Slot 0 is padding."""
 
     def get_index_k_scale_buffer(
         self, layer_id: int, seq_len_tensor: Tensor, page_indices: Tensor, seq_len_sum: int, max_seq_len: int
     ) -> tuple[Tensor, Tensor]:
-        """The bytes of each request's keys and scales, request after request: `[sum, 128]` and `[sum, 4]`.
+        """Gives the bytes of each request's keys and scales, request after request: `[sum, 128]` and `[sum, 4]`.
 
         Row `b` of `page_indices` has the pages of request `b`. Entries past its length are not read.
         """
 
 
 class DsaPool(MlaPool, IndexPool, Protocol):
-    """A move carries index keys along. A CPU copy carries whole index pages, so it takes a row from its start.
+    """An MLA pool with an index key for each token, which a move carries along.
 
-    A packed pool is written by `set_mla_kv_buffer` alone, with finite values, and read through its buffers.
+    A CPU copy carries whole index pages, so its slots must be a row from its start. A packed pool is written by
+    `set_mla_kv_buffer` alone, with finite values, and read through its buffers.
     """
 
     def get_index_k_continuous(self, layer_id: int, seq_len: int, page_indices: Tensor) -> Tensor:
-        """The keys of one request."""
+        """Gives the bytes of one request's index keys, in token order."""
 
-    def get_index_k_scale_continuous(self, layer_id: int, seq_len: int, page_indices: Tensor) -> Tensor: ...
+    def get_index_k_scale_continuous(self, layer_id: int, seq_len: int, page_indices: Tensor) -> Tensor:
+        """Gives the bytes of one request's index scales, in token order."""
 
     def get_state_buf_infos(self) -> BufferInfos:
-        """Of each layer's index buffer."""
+        """Describes each layer's index buffer."""
 
 
 class HiSparsePool(Protocol):
@@ -77,20 +87,23 @@ class HiSparsePool(Protocol):
         """Keeps the allocator's own tensor, and so sees later changes. 0 is unmapped. The last element is -1."""
 
     def translate_loc_from_full_to_compressed(self, full_indices: Tensor) -> Tensor:
-        """DSA gives its input. C4 keeps slots with `s % 4 == 3`, as `s // 4`, and so waits for the device."""
+        """Gives the compressed indices of these slots, which for DSA are the slots themselves.
+
+        The C4 pool keeps the slots with `s % 4 == 3`, as `s // 4`, and so waits for the device.
+        """
 
     def translate_loc_to_hisparse_device(self, compressed_indices: Tensor) -> Tensor:
-        """Reads the mapping: as int64 for DSA, and as int32 for C4."""
+        """Gives each compressed index's device slot: as int64 for DSA, and as int32 for the C4 pool."""
 
     def _translate_loc_to_hisparse_device(self, compressed_indices: Tensor) -> Tensor:
-        """Reads the mapping, as int64."""
+        """Gives each compressed index's device slot, always as int64."""
 
     def translate_loc_from_full_to_hisparse_device(self, full_indices: Tensor) -> Tensor:
-        """Compresses, then reads the mapping as int64."""
+        """Compresses the slots, and gives their device slots as int64."""
 
 
 class HiSparseDsaPool(DsaPool, HiSparsePool, Protocol):
-    """Row writes and `get_mla_kv_buffer` translate. No other call does."""
+    """A DSA pool whose row writes and `get_mla_kv_buffer` translate their slots. No other call does."""
 
     def transfer_values_on_device(self, dst_indices: Tensor, src_indices: Tensor) -> None:
         """Moves rows between device slots, and leaves the index keys where they are."""

@@ -13,13 +13,19 @@ SparePageRule = Literal["own_page", "model_page"]
 
 
 class PagesConfig(Config, frozen=True, kw_only=True):
-    """`size` counts slots, without the reserved page 0. Layers count from 0. A part of a pool may have none."""
+    """The config of one part of DeepSeek-V4's pool. `size` counts slots, without the padding page.
+
+    Its layers count from 0, and it may have none.
+    """
 
     size: int
     page_size: int
     layer_num: int
     spare_slots: int | None = None
-    """If given, the buffer has whole pages for `size` and this many slots. If not, `(size + P + 1) // P` pages."""
+    """If given, the buffer has whole pages for `size` and this many more slots.
+
+    If not, it has `(size + page_size + 1) // page_size` pages.
+    """
     debug: bool = False
 
     def __post_init__(self) -> None:
@@ -32,10 +38,14 @@ class PagesConfig(Config, frozen=True, kw_only=True):
 
 
 class Dsv4IndexConfig(PagesConfig, frozen=True, kw_only=True):
+    """The config of a pool of index keys."""
+
     component = "pool.dsv4_index"
 
 
 class Dsv4KvConfig(PagesConfig, frozen=True, kw_only=True):
+    """The config of a pool of quantized keys."""
+
     component = "pool.dsv4_kv"
     scale_floor: float = 1e-4
     """A group's largest magnitude counts as at least this. SGLang's CUDA quantizer has 1e-4, its Triton one 1e-8."""
@@ -47,15 +57,20 @@ class Dsv4KvConfig(PagesConfig, frozen=True, kw_only=True):
 
 
 class HiSparseC4Config(Dsv4KvConfig, frozen=True, kw_only=True):
+    """The config of a ratio-4 pool that has rows for device slots only."""
+
     component = "pool.hisparse_c4"
 
 
 class Dsv4Config(Config, frozen=True, kw_only=True):
-    """Each size counts the slots of its own part. The index pool has `32 * c128_size`."""
+    """The config of DeepSeek-V4's whole pool. Each size counts the slots of one part.
+
+    The index pool has `32 * c128_size` slots.
+    """
 
     component = "pool.dsv4"
     compression_ratios: tuple[int, ...]
-    """0, 4 or 128 for each of this pool's layers, from `start_layer` on."""
+    """The ratio of each of this pool's layers, from `start_layer` on: 0, 4 or 128."""
     start_layer: int = 0
     page_size: int = 256
     swa_page_size: int = 256
@@ -66,7 +81,7 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
     c128_state_pool_size: int
     state_dtype: Literal["float32", "bfloat16"] = "float32"
     speculative: bool = False
-    """The state rings have 16 and 256 slots, and not 8 and 128."""
+    """If set, the state rings have 16 and 256 slots, and not 8 and 128."""
     enable_hisparse: bool = False
     spare_page_rule: SparePageRule | None = None
     scale_floor: float = 1e-4
@@ -90,7 +105,7 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
         return ("spare_page_rule",)
 
     def parts(self) -> tuple[Dsv4KvConfig, Dsv4KvConfig, Dsv4KvConfig, Dsv4IndexConfig]:
-        """The window pool, ratio 4, ratio 128, and the index pool."""
+        """Gives the configs of the window pool, the ratio-4 pool, the ratio-128 pool and the index pool."""
         ratios, page = self.compression_ratios, self.page_size
         spare, window_spare = (page, self.swa_page_size) if self.spare_page_rule == "model_page" else (None, None)
         keys: dict[str, Any] = {"scale_floor": self.scale_floor, "debug": self.debug}
@@ -110,23 +125,26 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
 
 
 class PackedRows(NamedTuple):
-    """Quantized keys. SGLang's is `NopeFp8RopeBf16Pack`."""
+    """A batch of quantized keys. SGLang's class is `NopeFp8RopeBf16Pack`."""
 
     k_nope_fp8: Tensor
-    """e4m3fn `[tokens, 448]`."""
+    """The quantized values, as e4m3fn `[tokens, 448]`."""
     k_rope_bf16: Tensor
-    """bfloat16 `[tokens, 64]`."""
+    """The rope values, as bfloat16 `[tokens, 64]`."""
     scale_k_nope_ue8m0: Tensor
-    """uint8 `[tokens, 7]`. Byte `c` means `2 ** (c - 127)`, and covers 64 values."""
+    """The scales, as uint8 `[tokens, 7]`. Byte `c` means `2 ** (c - 127)`, and covers 64 values."""
 
 
 class KvAndScore(NamedTuple):
     kv_score: Tensor
-    """`[rows, values and then scores]`. Seen as `[pages, ratio, row]`, it is the compress step's state pool."""
+    """Each row has values, then scores. Seen as `[pages, ratio, row]`, it is the compress step's state pool."""
 
 
 class StatePool(NamedTuple):
-    """Its last row has values 0 and scores minus infinity. The other rows start undefined."""
+    """One layer's compressor states.
+
+    The last row has values 0 and scores minus infinity. The others start undefined.
+    """
 
     ratio: int
     ring_size: int
@@ -134,10 +152,10 @@ class StatePool(NamedTuple):
 
 
 class Dsv4KvPool(Protocol):
-    """A page has `584 * page_size` bytes, rounded up to a multiple of 576. Slot 0 is padding.
+    """A pool of quantized keys in pages of `584 * page_size` bytes, rounded up to a multiple of 576.
 
-    Offset `o` has its nope and rope values at byte `576 * o`, and its scales at byte `576 * page_size + 8 * o`.
-    The eighth scale byte and the page's tail are never written.
+    Offset `o` has its nope and rope values at byte `576 * o`, and its scales at byte `576 * page_size + 8 * o`. The
+    eighth scale byte and the page's tail are never written. Slot 0 is padding.
     """
 
     size: int
@@ -145,21 +163,23 @@ class Dsv4KvPool(Protocol):
     layer_num: int
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
-        """A view of one layer: e4m3fn `[pages, bytes]`."""
+        """Gives a view of one layer, as e4m3fn `[pages, bytes]`."""
 
-    def set_key_buffer(self, layer_id: int, loc: Tensor, cache_nope_fp8_rope_bf16_pack: PackedRows) -> None: ...
+    def set_key_buffer(self, layer_id: int, loc: Tensor, cache_nope_fp8_rope_bf16_pack: PackedRows) -> None:
+        """Stores rows that the caller has quantized."""
 
     def set_key_buffer_fused(self, layer_id: int, loc: Tensor, cache_k: Tensor) -> None:
-        """Quantizes finite rows `[tokens, 512]` first.
+        """Quantizes finite rows `[tokens, 512]`, and stores them.
 
         A group's scale is the smallest power of two that is not below `max(max|x|, scale_floor) / 448`.
         """
 
 
 class Dsv4Pool(IndexPool, Protocol):
-    """Every layer has window rows. Ratios 4 and 128 add *extra* rows and a state. Ratio 4 adds the index and its state.
+    """DeepSeek-V4's whole pool, in which every layer has window rows.
 
-    Layer ids are global. Writes take slots of their own part. Getters wait for the transfer counter.
+    Ratios 4 and 128 add compressed rows, called *extra* keys, and a state pool. Ratio 4 also adds the index and its
+    state pool. Layer ids are the model's. Writes take slots of their own part. Getters wait for the transfer counter.
     """
 
     swa_kv_pool: Dsv4KvPool
@@ -193,10 +213,10 @@ class Dsv4Pool(IndexPool, Protocol):
         """Sets that request's ring to values 0 and scores minus infinity, in every ratio-128 layer."""
 
     def get_contiguous_buf_infos(self) -> BufferInfos:
-        """Ratio 4, then the index, then ratio 128. An item is one page."""
+        """Describes the buffers of ratio 4, then of the index, then of ratio 128. An item is one page."""
 
     def get_state_buf_infos(self) -> BufferInfos:
-        """The window pool, then the ratio-4 states, then the index states. A state's item is one ring."""
+        """Describes the window pool, then the ratio-4 states, then the index states. A state's item is one ring."""
 
     def get_c128_state_buf_infos(self) -> BufferInfos:
-        """An item is 128 rows."""
+        """Describes the ratio-128 states. An item is 128 rows."""

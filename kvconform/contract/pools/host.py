@@ -14,12 +14,15 @@ _MAX_RATIO = 1024
 
 
 class HostMhaConfig(MhaConfig, frozen=True, kw_only=True):
-    """The device pool's fields, and three of its own. The factory takes an existing pool as `device_pool=`."""
+    """The config of a host pool for an MHA pool. It has the device pool's fields, and three of its own.
+
+    The factory takes an existing device pool as `device_pool=`.
+    """
 
     component = "pool.host_mha"
     layout: MhaLayout = "layer_first"
     host_to_device_ratio: float = 2.0
-    """There are `int(size * ratio) // page_size + 1` host pages."""
+    """The host pool has `int(size * ratio) // page_size + 1` pages."""
     host_size: int | None = None
     """The number of host slots, in place of the ratio."""
 
@@ -32,7 +35,7 @@ class HostMhaConfig(MhaConfig, frozen=True, kw_only=True):
 
 
 class HostMlaConfig(MlaConfig, frozen=True, kw_only=True):
-    """Its own fields are those of `HostMhaConfig`."""
+    """The config of a host pool for an MLA pool. Its own three fields mean what they do in `HostMhaConfig`."""
 
     component = "pool.host_mla"
     layout: MlaLayout = "layer_first"
@@ -60,10 +63,10 @@ def _check_host(config: HostConfig, layouts: tuple[Any, ...]) -> None:
 
 
 class HostPool(Protocol):
-    """Slots run from 0 to `size - 1`, and slot 0 is an ordinary one. Transfers copy bytes.
+    """A pool in host memory with slots 0 to `size - 1`, of which none is padding. Its transfers copy bytes.
 
-    A transfer may still be running on the device's current stream when it returns. The calls on pages wait for it.
-    Its index tensors may be on the host or on the device. `io_backend` changes no result.
+    A transfer may still be running on the device's current stream when it returns. The calls on pages wait for it. Its
+    index tensors may be on the host or on the device. `io_backend` changes no result.
     """
 
     size: int
@@ -71,7 +74,7 @@ class HostPool(Protocol):
     page_size: int
     layer_num: int
     size_per_token: int
-    """Bytes, over all layers."""
+    """The bytes of one slot, over all layers."""
     layout: str
     dtype: torch.dtype
     """The device pool's `store_dtype`."""
@@ -90,7 +93,8 @@ class HostPool(Protocol):
 
     def backup_from_device_all_layer(
         self, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor, io_backend: str = "kernel"
-    ) -> None: ...
+    ) -> None:
+        """Copies each device slot to its host slot, in every layer."""
 
     def load_to_device_per_layer(
         self,
@@ -100,12 +104,16 @@ class HostPool(Protocol):
         layer_id: int,
         io_backend: str = "kernel",
     ) -> None:
-        """`layer_id` counts from 0, whatever the pool's `start_layer`. Device slot 0 is padding, as in any write."""
+        """Copies each host slot to its device slot in one layer. Device slot 0 is padding, as in any write.
+
+        `layer_id` counts from 0, whatever the pool's `start_layer`.
+        """
 
     def get_data_page(self, index: int, flat: bool = True) -> Tensor:
-        """A copy of the page that starts at slot `index`, in the layout's own order, buffer after buffer."""
+        """Gives a copy of the page that starts at slot `index`, in the layout's own order, buffer after buffer."""
 
     def get_dummy_flat_data_page(self) -> Tensor:
-        """A flat page of zeros."""
+        """Gives a flat page of zeros."""
 
-    def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None: ...
+    def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None:
+        """Writes a flat page, as `get_data_page` gives it, to the page that starts at slot `index`."""

@@ -13,7 +13,10 @@ StateDtypeName = Literal["float32", "float16", "bfloat16"]
 
 
 class HybridReqToTokenConfig(ReqToTokenConfig, frozen=True, kw_only=True):
-    """`mamba_size` counts state slots, without the padding slot. A shape is that of one slot in one layer."""
+    """The config of a Mamba model's request table. `mamba_size` counts state slots, without the padding slot.
+
+    Each shape is that of one slot in one layer.
+    """
 
     component = "pool.hybrid_req_to_token"
     mamba_size: int
@@ -22,14 +25,14 @@ class HybridReqToTokenConfig(ReqToTokenConfig, frozen=True, kw_only=True):
     conv_shapes: tuple[tuple[int, ...], ...] = ((1,),)
     conv_dtype: StateDtypeName = "bfloat16"
     temporal_shape: tuple[int, ...] = (1,)
-    """It holds a 0 if the model has no temporal state."""
+    """This shape holds a 0 if the model has no temporal state."""
     temporal_dtype: StateDtypeName = "float32"
     enable_mamba_extra_buffer: bool = False
-    """Each request also gets tracking slots."""
+    """If set, each request also gets *tracking* slots, which hold copies of its state."""
     enable_mamba_extra_buffer_lazy: bool = False
-    """It gets only the first of them."""
+    """If set, a request starts with only the first of its tracking slots."""
     enable_overlap_schedule: bool = True
-    """It has two places for tracking slots, and not one."""
+    """If set, a request has two places for tracking slots, and not one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,7 +52,7 @@ class HybridReqToTokenConfig(ReqToTokenConfig, frozen=True, kw_only=True):
 
 
 class MambaState(NamedTuple):
-    """Each tensor is `[layers, slots, ...]`, or `[slots, ...]` where it is of one layer."""
+    """The state tensors. Each is `[layers, slots, ...]`, or `[slots, ...]` where it is of one layer."""
 
     conv: list[Tensor]
     temporal: Tensor
@@ -68,17 +71,22 @@ class MambaPool(Protocol):
         """Copies states in every layer. No slot is both a source and a target, and no target repeats."""
 
     def get_cpu_copy(self, indices: Tensor) -> Any:
-        """A snapshot of these states. Its form is the pool's own."""
+        """Takes a snapshot of these states. Each pool chooses the snapshot's form."""
 
     def load_cpu_copy(self, mamba_cache_cpu: Any, indices: Tensor) -> None:
         """Writes state `i` of a snapshot to `indices[i]`."""
 
 
 class MambaRequestKv(RequestKv, Protocol):
+    """The part of a request that names its row, its state slot and its tracking slots."""
+
     mamba_pool_idx: Tensor | None
     """The state slot, as an int64 tensor of no dimensions."""
     mamba_needs_clear: bool
-    """Set with a new slot, which still holds its last owner's state. The caller clears it and resets this."""
+    """A new slot sets this flag, as it still holds its last owner's state.
+
+    The caller zeroes it, and unsets the flag.
+    """
     mamba_ping_pong_track_buffer: Tensor | None
     """The tracking slots. -1 is an unused place."""
     mamba_next_track_idx: int | None
@@ -92,14 +100,17 @@ class MambaRequest(Protocol):
 
 
 class HybridReqToTokenPool(ReqToTokenPool, Protocol):
-    """`free` gives back the row alone. `clear` also resets the allocator and both maps; the states stay."""
+    """A request table that also gives each request a state slot, and tracking slots if they are on.
+
+    `free` gives back the row alone. `clear` also resets the allocator and both maps, and leaves the states.
+    """
 
     mamba_allocator: MambaAllocator
     mamba_pool: MambaPool
     req_index_to_mamba_index_mapping: Tensor
-    """int32 `[size + 1]`. Only `alloc` and `clear` write it."""
+    """Each row's state slot, as int32 `[size + 1]`. Only `alloc` and `clear` write it."""
     req_index_to_mamba_ping_pong_track_buffer_mapping: Tensor
-    """int64 `[size + 1, places]`. It is there only with the extra buffer."""
+    """Each row's tracking slots, as int64 `[size + 1, places]`. It exists only with the extra buffer."""
 
     def alloc(self, reqs: Sequence[Any]) -> list[int] | None:
         """Gives each MambaRequest what it lacks: a row, then a state slot, then tracking slots.
@@ -111,10 +122,10 @@ class HybridReqToTokenPool(ReqToTokenPool, Protocol):
         """Frees the state slot, then the tracking slots. The one at the place to keep passes to the caller."""
 
     def get_mamba_indices(self, req_indices: Tensor) -> Tensor:
-        """The state slots of these rows."""
+        """Gives the state slot of each row."""
 
     def translate_mamba_indices(self, mamba_indices: Tensor) -> Tensor:
-        """Where these slots lie in the pool. That is the slots themselves."""
+        """Says where these slots lie in the pool, which is at the slots themselves."""
 
     def set_mamba_ping_pong_slot(self, req: MambaRequest, idx: int, value: int | Tensor) -> None:
         """Puts a slot of the caller's, or -1, at a tracking place. What was there passes to the caller."""
@@ -123,6 +134,6 @@ class HybridReqToTokenPool(ReqToTokenPool, Protocol):
         """Swaps the slot of the latest tracked state for `new_slot`. Both have one element."""
 
     def mamba2_layer_cache(self, layer_id: int) -> MambaState:
-        """Views of one layer. It first waits for the transfer counter."""
+        """Waits for the transfer counter, and gives views of one layer's states."""
 
     def register_layer_transfer_counter(self, layer_transfer_counter: TransferCounter | None) -> None: ...

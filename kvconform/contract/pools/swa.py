@@ -9,7 +9,10 @@ from kvconform.contract.pools import BufferInfos, KvPool, Layer, Scale, Transfer
 
 
 class SwaPoolConfig(Config, frozen=True, kw_only=True):
-    """`size` is the full pool's and `size_swa` the window pool's. An open `swa_` field is the full pool's too."""
+    """The config of a full pool of `size` slots and a window pool of `size_swa`.
+
+    Where a `swa_` field is None, the window pool has the full pool's value.
+    """
 
     component = "pool.swa"
     size: int
@@ -37,7 +40,7 @@ class SwaPoolConfig(Config, frozen=True, kw_only=True):
         self.parts()
 
     def parts(self) -> tuple[MhaConfig, MhaConfig]:
-        """The full pool, then the window pool. Each counts its layers from 0."""
+        """Gives the configs of the full pool and of the window pool. Each counts its layers from 0."""
         shared: dict[str, Any] = {"page_size": self.page_size, "dtype": self.dtype, "debug": self.debug}
         full = MhaConfig(
             **shared,
@@ -66,7 +69,10 @@ class WriteLoc(NamedTuple):
 
 
 class SwaPool(Protocol):
-    """A layer's number in its pool is its place in that pool's list of ids. Getters give that pool's buffers."""
+    """Two MHA pools behind one interface. Each call goes to the pool that has the layer.
+
+    A layer's number in its pool is its place in that pool's list of ids.
+    """
 
     size: int
     size_swa: int
@@ -80,7 +86,7 @@ class SwaPool(Protocol):
         """Keeps the allocator's own tensor, and so sees later changes. 0 is unmapped. The last element is -1."""
 
     def translate_loc_from_full_to_swa(self, kv_indices: Tensor) -> Tensor:
-        """-1 stays -1."""
+        """Gives each full slot's window slot, 0 if it has none, and -1 for -1."""
 
     def set_kv_buffer(
         self,
@@ -91,7 +97,7 @@ class SwaPool(Protocol):
         k_scale: Scale = None,
         v_scale: Scale = None,
     ) -> None:
-        """It translates nothing: a window layer takes slots of the window pool."""
+        """Stores rows in the layer's pool. It translates nothing, so a window layer takes window slots."""
 
     def get_key_buffer(self, layer_id: int) -> Tensor: ...
 
@@ -100,21 +106,21 @@ class SwaPool(Protocol):
     def get_kv_buffer(self, layer_id: int) -> tuple[Tensor, Tensor]: ...
 
     def register_layer_transfer_counter(self, layer_transfer_counter: TransferCounter | None) -> None:
-        """Getters wait for the layer's id, not for its number in its pool."""
+        """Sets the counter on which getters wait. They wait for the layer's id, not for its number in its pool."""
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
-        """Takes full slots, and moves their window slots too. An unmapped one is slot 0 there."""
+        """Moves full slots, and their window slots too. An unmapped slot stands for slot 0 of the window pool."""
 
     def get_cpu_copy(self, indices: Tensor) -> Any:
-        """Takes full slots. It keeps window rows for those that are mapped."""
+        """Takes a snapshot of these full slots, with window rows for those that are mapped."""
 
     def load_cpu_copy(self, kv_cache_cpu: Any, indices: Tensor) -> None:
         """Restores window rows where the slot was mapped then and is mapped now."""
 
     def get_contiguous_buf_infos(self) -> BufferInfos:
-        """Of the full pool."""
+        """Describes the full pool's buffers."""
 
     def get_state_buf_infos(self) -> BufferInfos:
-        """Of the window pool."""
+        """Describes the window pool's buffers."""
 
     def get_kv_size_bytes(self) -> tuple[int, int]: ...

@@ -25,6 +25,8 @@ class RankError(RuntimeError):
 
 
 class Job(Protocol[T_co]):
+    """A piece of background work that has been submitted."""
+
     def done(self) -> bool: ...
 
     def result(self) -> T_co:
@@ -32,11 +34,13 @@ class Job(Protocol[T_co]):
 
 
 class Background(Protocol):
-    def submit(self, lane: Lane, work: Callable[[], T]) -> Job[T]:
-        """A lane runs its jobs in order. Lanes are independent, and a job never waits for another.
+    """What runs a cache's background work: threads in a server, and a script in a scenario."""
 
-        One job is a node's copy to the host, one layer of a load, a lookup, a read of up to 128 pages, or a
-        node's backup to storage.
+    def submit(self, lane: Lane, work: Callable[[], T]) -> Job[T]:
+        """Starts a job. A lane runs its jobs in order. Lanes are independent, and a job never waits for another.
+
+        One job is a node's copy to the host, one layer of a load, a lookup, a read of up to 128 pages, or a node's
+        backup to storage.
         """
 
 
@@ -47,10 +51,15 @@ class Ranks(Protocol):
     size: int
 
     def minimum(self, values: Mapping[str, int]) -> dict[str, int]:
-        """One collective. Every rank must give the same names, in the same order. Raises RankError."""
+        """Gives the least of each value over the ranks, in one collective.
+
+        Every rank must give the same names in the same order, or it raises RankError.
+        """
 
 
 class InitLoadBackParams(NamedTuple):
+    """The arguments of `init_load_back`, both from the result of a match."""
+
     best_match_node: Any
     host_hit_length: int = 0
 
@@ -64,7 +73,7 @@ class TieredNodeInfo(NamedTuple):
     host_slots: list[int] | None
     host_locks: int
     stored: bool
-    """Only the `store_rule` "later_hit" marks nodes."""
+    """Whether the node is marked as stored. Only the `store_rule` "later_hit" marks nodes."""
 
 
 class TieredCache(PrefixCache, HostRetraction, Protocol):
@@ -76,7 +85,7 @@ class TieredCache(PrefixCache, HostRetraction, Protocol):
     """
 
     host_pool: HostPool
-    """Its `device_pool` has the KV that the tree's slots name. That pool's getters wait for a layer's load."""
+    """The host pool. Its `device_pool` has the KV of the tree's slots, and getters that wait for a layer's load."""
     prefetch_tokens_occupied: int
 
     def reset(self) -> None:
@@ -86,7 +95,7 @@ class TieredCache(PrefixCache, HostRetraction, Protocol):
         """Starts to load the host part of a match. Gives its slots (none if refused) and the deepest device node."""
 
     def evict_host(self, num_tokens: int) -> int:
-        """Gives the number of host slots freed."""
+        """Frees at least so many host slots, as far as locks allow, and gives their number."""
 
     def check_hicache_events(self) -> None:
         """Handles the background work that has finished on every rank."""
@@ -100,21 +109,22 @@ class TieredCache(PrefixCache, HostRetraction, Protocol):
         extra_key: str | None = None,
         cache_salt: str | None = None,
     ) -> bool:
-        """The tokens are those after the match. Says whether a prefetch started."""
+        """Starts to fetch the tokens after a match from the store, and says whether a prefetch started."""
 
     def check_prefetch_progress(self, req_id: str) -> bool:
         """Stops the prefetch if the policy says so, and says whether it has ended."""
 
     def pop_prefetch_loaded_tokens(self, req_id: str) -> int:
-        """The tokens that an ended prefetch added to the tree. They are reported once."""
+        """Counts the tokens that an ended prefetch added to the tree. A second call gives 0."""
 
-    def release_aborted_request(self, rid: str) -> None: ...
+    def release_aborted_request(self, rid: str) -> None:
+        """Ends the request's prefetch, if it has one, and adds nothing to the tree."""
 
     def queue_lengths(self) -> dict[str, int]:
-        """For each queue, the leading entries whose work has finished on this rank."""
+        """Counts, for each queue, the leading entries whose work has finished on this rank."""
 
     def wait_for_transfers(self) -> None:
-        """Returns once all background work has finished. It handles nothing."""
+        """Returns once all background work has finished. The tree learns of it only in the next poll."""
 
     def describe_tiers(self) -> list[TieredNodeInfo]:
-        """Every node but the root, in any order. `describe_nodes` gives only those on the device."""
+        """Describes every node but the root, in any order. `describe_nodes` gives only those on the device."""

@@ -22,7 +22,10 @@ OPTIONS = {
 
 
 class TieredConfig(CacheConfig, frozen=True, kw_only=True):
-    """The fields from `dtype` on describe the KV pools. With `kv_lora_rank` they are MLA, and otherwise MHA."""
+    """The config of a prefix tree over the device pool, a host pool and an optional store.
+
+    The fields from `dtype` on describe the KV pools. With `kv_lora_rank` they are MLA, and otherwise MHA.
+    """
 
     component = "cache.tiered"
     host_size: int
@@ -31,7 +34,7 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
     prefetch_threshold: int = 256
     prefetch_policy: str = "timeout"
     separate_namespaces: bool = False
-    """Each pair of `extra_key` and `cache_salt` has a storage scope of its own. In SGLang they share their pages."""
+    """If set, each pair of `extra_key` and `cache_salt` has its own storage scope. In SGLang they share pages."""
     selective_rule: str | None = None
     store_rule: str | None = None
     prefetch_rule: str | None = None
@@ -75,7 +78,7 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
         return (HostMhaConfig if self.kv_lora_rank is None else HostMlaConfig)(**fields, debug=self.debug)
 
     def page_layout(self, num_ranks: int) -> str:
-        """For a storage scope: all that gives a page's bytes their meaning."""
+        """Spells out all that gives a page's bytes their meaning, for the `layout` of a storage scope."""
         return " ".join(f"{name}={value}" for name, value in (self._page_fields() | {"ranks": num_ranks}).items())
 
     def _page_fields(self) -> dict[str, Any]:
@@ -87,7 +90,10 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
 
 
 def check_device_pool(host: HostConfig, pool: Any) -> None:
-    """A host pool that was sized for another device pool would copy only a part of each slot."""
+    """Raises IllegalCallError unless the device pool has the shape that the host pool's config expects.
+
+    A host pool that was sized for another device pool would copy only a part of each slot.
+    """
     if pool is None:
         raise IllegalCallError("the allocator was built without a kvcache")
     key, value = pool.get_kv_buffer(pool.start_layer)

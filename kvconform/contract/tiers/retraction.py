@@ -38,13 +38,16 @@ class SwaHostConfig(SwaRadixConfig, frozen=True, kw_only=True):
         return (self.allocator(), self.kv_pool, *self.host_pools())
 
     def host_pools(self) -> list[HostMhaConfig]:
-        """The full side's, then the window's."""
+        """Gives the configs of the full side's host pool and of the window's."""
         sides = zip(self.kv_pool.parts(), (self.host_size, self.host_size_swa), strict=True)
         return [HostMhaConfig(**asdict(pool), host_size=size, layout=self.layout) for pool, size in sides]
 
 
 class HostLifecycleConfig(LifecycleConfig, frozen=True, kw_only=True):
-    """Without a window its cache is tiered under write-back, so backups compete with nodes for host slots."""
+    """The config of a stack that retracts requests to a host pool.
+
+    Without a window its cache is tiered under write-back, so backups compete with nodes for host slots.
+    """
 
     component = "lifecycle.host_pool"
     host_size: int

@@ -23,7 +23,7 @@ def take(ring: Ring, count: int) -> Tensor:
 
 
 def extend(ring: Ring, plan: ExtendPlan, last_loc: Tensor, mapping: Tensor | None) -> Tensor:
-    """The result is runs of consecutive slots: for each request the rest of its last page, then its new pages."""
+    """Builds the new slots as runs: for each request the rest of its last page, and then its new pages."""
     page_size, token_starts, page_starts = ring.page_size, plan.token_starts.numpy(), plan.page_starts.numpy()
     num_runs = len(page_starts) + plan.num_pages
     heads = page_starts + np.arange(len(page_starts))  # Each request's first run, which may be empty.
@@ -69,7 +69,7 @@ def distinct_pages(slots: Tensor, page_size: int) -> Tensor:
 
 
 def distinct(pages: Numbers) -> Numbers:
-    """Ascending. It may reorder its argument.
+    """Gives the distinct pages in ascending order. It may reorder its argument.
 
     The slots of a row come page by page, so dropping the repeats of neighbours leaves little to sort.
     """
@@ -100,7 +100,7 @@ def unmap(mapping: Tensor, keys: Tensor) -> Tensor:
 
 
 def _entries(ring: Ring, count: int) -> Numbers:
-    """It may be a view of the ring."""
+    """Gives the first `count` entries of the ring, possibly as a view of it."""
     tensor, start, _, on_host = ring
     entries = tensor.numpy() if on_host is None else on_host
     wrapped = start + count - len(entries)
@@ -138,7 +138,7 @@ def _without_repeats(pages: Numbers) -> Numbers:
 
 
 def _spread(firsts: Numbers, page_size: int) -> Tensor:
-    """Every slot of the pages that start with these. A few long sums are quicker than a short one for each page."""
+    """Gives every slot of the pages that start with these. A few long sums are quicker than one for each page."""
     rest = slots = firsts.repeat(page_size)
     offsets = _offsets(page_size)
     while len(rest) > len(offsets):
@@ -150,11 +150,11 @@ def _spread(firsts: Numbers, page_size: int) -> Tensor:
 
 @cache
 def _offsets(page_size: int) -> Numbers:
-    """Of the slots of many pages, one page after another."""
+    """Gives each slot's offset in its page, for many pages one after another."""
     return np.arange(max(page_size, 1 << 13), dtype=np.int64) % page_size
 
 
 @cache
 def _shift(page_size: int) -> Numbers:
-    """From a slot to its page. NumPy would convert a Python int at each use."""
+    """Gives the shift from a slot to its page, as an array, since NumPy would convert a Python int at each use."""
     return np.array(page_size.bit_length() - 1, dtype=np.int64)

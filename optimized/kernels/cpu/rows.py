@@ -17,7 +17,7 @@ Bits = NDArray[Any]
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK_BYTES = 1 << 18
-"""Of data that passes through scratch memory. That much stays in a core's own cache."""
+"""The most data that passes through scratch memory at once. That much stays in a core's own cache."""
 
 
 def store(buffer: Tensor, slots: Tensor, rows: Tensor, scale: Scale) -> None:
@@ -29,7 +29,7 @@ def gather(buffer: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def move(buffer: Tensor, targets: Tensor, sources: Tensor) -> None:
-    """Piece by piece through the cache. No layer reads another, and no row does if no target is a source."""
+    """Moves rows in pieces that fit the cache. Layers are independent, and so are rows if no target is a source."""
     layers, into, out_of = _bits(buffer), targets.numpy(), sources.numpy()
     num_rows = max(_CHUNK_BYTES // layers[0, 0].nbytes, 1)
     num_layers = max(num_rows // len(into), 1)
@@ -42,7 +42,7 @@ def move(buffer: Tensor, targets: Tensor, sources: Tensor) -> None:
 
 
 def quantize(groups: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
-    """The portable kernel makes a dozen passes over its rows, so it gets as many as stay in the cache."""
+    """Calls the portable kernel on as many rows at a time as stay in the cache, since it makes a dozen passes."""
     step = max(_CHUNK_BYTES // (4 * groups.shape[1] * groups.shape[2]), 1)
     pieces = [portable_quantize(groups[start : start + step], floor) for start in range(0, len(groups), step)]
     values, scales = (torch.cat(kind) for kind in zip(*pieces, strict=True))
@@ -72,7 +72,7 @@ def _places(pages: Bits, slots: Bits) -> tuple[Bits, Bits]:
 
 
 def _get(buffer: Bits, slots: Bits) -> Bits:
-    """`take` is the quicker, but it would first copy all of a buffer that has gaps."""
+    """Reads rows. `take` is quicker than indexing, but it would first copy all of a buffer that has gaps."""
     return buffer.take(slots, axis=1) if buffer.flags.c_contiguous else np.ascontiguousarray(buffer[:, slots])
 
 
@@ -83,7 +83,7 @@ def _put(buffer: Bits, slots: Bits, rows: Bits) -> None:
 
 
 def _cast(rows: Bits, source: torch.dtype, target: torch.dtype, scale: Scale) -> Bits:
-    """An input of one or two bytes has so few values that a table of all results is the quickest way."""
+    """Casts rows. An input of one or two bytes has so few values that a table of all results is the quickest way."""
     if source == target:
         return rows
     if source.itemsize > 2:

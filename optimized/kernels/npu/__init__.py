@@ -32,7 +32,7 @@ def kernels(operators: Operators) -> Kernels:
 
 
 def _store(operators: Operators, buffer: Tensor, slots: Tensor, rows: Tensor, scale: Scale) -> None:
-    """The operator would restore a backup with a call per layer. Plain indexing does that at once."""
+    """Stores one layer through the operator. A backup of many layers uses plain indexing, which takes one call."""
     if len(buffer) > 1:
         portable.KERNELS.store(buffer, slots, rows, scale)
     else:
@@ -40,7 +40,7 @@ def _store(operators: Operators, buffer: Tensor, slots: Tensor, rows: Tensor, sc
 
 
 def _copy(operators: Operators, target: Rows, source: Rows, skip_padding: bool) -> None:
-    """The operator writes new rows to one layer of a packed pool. Reads and host transfers use plain indexing."""
+    """Writes new rows to one layer of a packed pool through the operator. Other copies use plain indexing."""
     if target.slots is None or source.slots is not None or len(target.pages) > 1:
         portable.KERNELS.copy(target, source, skip_padding)
     else:
@@ -78,7 +78,7 @@ def store_pair(operators: Operators, page_size: int, slots: Tensor, *parts: tupl
 
 
 def _listed(values: Tensor) -> Tensor:
-    """Neither operator lists fp8 or uint8, so those bytes go as int8."""
+    """Views one-byte values as int8, since neither operator lists fp8 or uint8 among its dtypes."""
     return values.view(torch.int8) if values.itemsize == 1 else values
 
 
@@ -88,7 +88,7 @@ def _operand(values: Tensor) -> Tensor:
 
 
 def _narrow_operand(values: Tensor) -> Tensor:
-    """`_npu_reshape_and_cache` does not list float32 either."""
+    """Gives an operand for `_npu_reshape_and_cache`, which also needs float32 to go as int8."""
     operand = _operand(values)
     if operand.dtype != torch.float32:
         return operand

@@ -48,7 +48,7 @@ def plan_decode(layout: Layout, rows: Tensor, seq_lens: Tensor) -> Tensor:
 
 
 def _locate(starts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row of a plan: its request, its place among that request's entries, and whether it is valid."""
+    """Gives each row of a plan its request, its place among that request's entries, and whether it is valid."""
     entry = torch.arange(size, device=starts.device)
     request = torch.searchsorted(starts[1:-1], entry, right=True)
     return request, entry - starts[request], entry < starts[-1]

@@ -40,7 +40,7 @@ def compress(pool: Tensor, tokens: Tensor, entries: Entries, ape: Tensor, out: T
 
 
 def _windows(pool: Tensor, tokens: Tensor, entries: Entries) -> Iterator[tuple[Tensor, Tensor]]:
-    """The entries that finish a row, some at a time, each with its `[window, 2, head_dim]`."""
+    """Yields the entries that finish a row, some at a time, each with its `[window, 2, head_dim]`."""
     ratio, window = pool.shape[1], WINDOW[pool.shape[1]]
     halves = window // ratio
     blocks = torch.unflatten(tokens, 1, (2, halves, -1))

@@ -70,7 +70,7 @@ def unmap(mapping: Tensor, keys: Tensor) -> Tensor:
 
 
 def _page_starts(ring: Ring, entry: Tensor) -> Tensor:
-    """Any entry reads inside the ring, so tokens that open no page need no mask."""
+    """Gives the first slot of each entry's page. Any entry reads inside the ring, so no token needs a mask."""
     return ring.pages[(entry + ring.start) % len(ring.pages)] * ring.page_size
 
 

@@ -18,7 +18,7 @@ _FP8_NAN = 0x7F
 
 
 def store(buffer: Tensor, slots: Tensor, rows: Tensor, scale: Scale) -> None:
-    """Leaving padding rows out would need their count on the host. So slot 0 is written, then put back."""
+    """Stores rows, and then puts slot 0 back. Leaving padding rows out would need their count on the host."""
     target = carried(buffer)
     padding = target[:, 0].clone()
     target[:, slots.long()] = carried(cast(rows, buffer.dtype, scale))
@@ -64,7 +64,7 @@ def _narrow(wide: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _divisor(scale: float | Tensor, device: torch.device) -> Tensor:
-    """A tensor on the device: given a host number, CUDA multiplies by the reciprocal, which rounds otherwise."""
+    """Gives the scale on the device. Given a host number, CUDA multiplies by the reciprocal, which rounds otherwise."""
     if isinstance(scale, Tensor) and not scale.is_cpu:
         return scale.reshape(()).to(device, torch.float32)
     return torch.full((), float(scale), dtype=torch.float32, device=device)

@@ -10,7 +10,7 @@ from kvconform.optimized.kernels.portable.rows import CARRIERS
 
 
 def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
-    """Between devices, the rows cross in one piece. A copy to the host waits for it."""
+    """Copies rows. Between devices they cross in one piece, and a copy to the host waits for that."""
     into, out_of = _as_words(target.pages, source.pages)
     rows = out_of.flatten(1, 2) if source.slots is None else out_of[_places(out_of, source.slots)]
     padding = into[:, 0, 0].clone() if skip_padding else None
@@ -28,7 +28,7 @@ def _places(pages: Tensor, slots: Tensor) -> tuple[slice, Tensor, Tensor]:
 
 
 def _as_words(*sides: Tensor) -> list[Tensor]:
-    """Indexing works element by element, so both sides become the widest elements that their layouts allow."""
+    """Views both sides as the widest elements that their layouts allow, since indexing works element by element."""
     width = sides[0].itemsize
     if all(side.stride(-1) == 1 for side in sides):
         counts = [count for side in sides for count in (side.shape[-1], side.storage_offset(), *side.stride()[:-1])]

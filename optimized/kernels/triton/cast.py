@@ -27,7 +27,7 @@ def cast(
     DST_EXP: tl.constexpr,
     DST_MAN: tl.constexpr,
 ) -> tl.tensor:
-    """From one format's bits, as signed integers, to the other's, in the low bits of an int32.
+    """Turns one format's bits, given as signed integers, into the other's, in the low bits of an int32.
 
     `scale` is a positive float32 or None. So the sign never changes, and only the magnitude is worked on.
     """
@@ -46,7 +46,7 @@ def cast(
 
 @Function
 def _widen(magnitude: tl.tensor, EXP: tl.constexpr, MAN: tl.constexpr) -> tl.tensor:
-    """The float32 bits of the same number."""
+    """Gives the float32 bits of the same number."""
     wide = magnitude << (23 - MAN)
     if EXP < 8:
         BIAS: tl.constexpr = (1 << (EXP - 1)) - 1

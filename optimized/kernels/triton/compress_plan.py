@@ -216,7 +216,7 @@ def _locate(starts: tl.tensor, num_requests: tl.tensor, entry: tl.tensor) -> tl.
 
 @Function
 def _prefix_and_shift(starts: tl.tensor, seq_lens: tl.tensor, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A token's position plus the shift is its `ragged_id`."""
+    """Gives a request's prefix length, and the shift from a token's position to its `ragged_id`."""
     shift = tl.load(starts + 1 + request) - tl.load(seq_lens + request)
     return tl.load(starts + request) - shift, shift
 

@@ -60,7 +60,7 @@ def _launch_compress(
 def _launch(
     function: Function, pool: Tensor, tokens: Tensor, entries: Entries, dim: int, depth: int, *args: Any, **more: int
 ) -> None:
-    """Covers `dim` columns of each entry. A lane holds `depth` elements."""
+    """Launches over `dim` columns of each entry. A lane holds `depth` elements."""
     lanes = (INTERPRETED_TILE if pool.is_cpu else TILE) // depth
     columns = min(lanes, 1 << (dim - 1).bit_length())
     (pool_exp, pool_man), (in_exp, in_man) = EXPONENT_AND_MANTISSA[pool.dtype], EXPONENT_AND_MANTISSA[tokens.dtype]
@@ -197,7 +197,7 @@ def compress_kernel(
 
 @Function
 def _lanes(LANES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The entry and the column of each lane."""
+    """Gives the entry and the column of each lane."""
     lane = tl.arange(0, LANES)
     entry = tl.program_id(0).to(tl.int64) * (LANES // COLUMNS) + lane // COLUMNS
     return entry, tl.program_id(1).to(tl.int64) * COLUMNS + lane % COLUMNS
@@ -219,7 +219,7 @@ def _load(
     IN_EXP: tl.constexpr,
     IN_MAN: tl.constexpr,
 ) -> tl.tensor:
-    """The bits of each element in the input's format, or 0 where there is none."""
+    """Loads the bits of each element in the input's format, or 0 where there is none."""
     old = tl.load(in_pool, mask=is_old, other=0)
     new = tl.load(in_tokens, mask=is_new, other=0)
     if POOL_MAN != IN_MAN:

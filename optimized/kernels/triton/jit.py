@@ -27,11 +27,11 @@ class Function(JITFunction):  # type: ignore[misc]
         self.launches = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """A call from another function. Only the interpreter gets here; the compiler inlines the source."""
+        """Runs a call from another Triton function. Only the interpreter gets here, as the compiler inlines it."""
         return self._interpreted.rewrite()(*args, **kwargs)
 
     def launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        """The first argument is a tensor, and its device decides."""
+        """Launches on the device of the first argument, which must be a tensor."""
         self.launches += 1
         if args[0].is_cpu:
             with _INTERPRETER, np.errstate(all="ignore"):  # Overflow and NaN are results here, as on a GPU.
@@ -49,9 +49,10 @@ def launches() -> dict[str, int]:
 
 
 def kernel(*specialized: str) -> Callable[[Callable[..., None]], Function]:
-    """Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
+    """Marks a launchable kernel, which Triton may specialize on the arguments named here and on no others.
 
-    Lengths, and slices of index tensors, do that all the time. So only the arguments named here may.
+    Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes. Lengths, and
+    slices of index tensors, do that all the time.
     """
 
     def decorate(fn: Callable[..., None]) -> Function:

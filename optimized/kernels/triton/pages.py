@@ -125,7 +125,7 @@ def _last_slot(
     continues: tl.tensor,
     RATIO: tl.constexpr,
 ) -> tl.tensor:
-    """Read only where a row goes on in its last page, so a `last_loc` of -1 never indexes the mapping."""
+    """Loads a row's last slot only if the row goes on in that page, so a `last_loc` of -1 never indexes the mapping."""
     last = load_index(last_loc, stride, request, continues)
     if mapping is not None:
         last = tl.load(mapping + (last + 1) // RATIO - 1, mask=continues, other=0)

@@ -36,7 +36,7 @@ def gather(buffer: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def move(buffer: Tensor, targets: Tensor, sources: Tensor) -> None:
-    """Two launches: nothing orders the instances of one, and targets may be other rows' sources."""
+    """Gathers and then stores, in two launches: instances have no order, and a target may be another row's source."""
     store(buffer, targets, gather(buffer, sources, buffer.dtype), None)
 
 
@@ -59,7 +59,7 @@ def _launch(function: Function, dst: Tensor, src: Tensor, slots: Tensor, *scale:
 
 
 def _pointer_and_strides(rows: Tensor) -> tuple[Tensor | int, ...]:
-    """A lone layer's stride is never used, but it grows with the token count and would cause recompiles."""
+    """Gives a kernel's arguments for the rows. A lone layer gets stride 0, as its real one would cause recompiles."""
     layer_stride, *others = rows.stride()
     bits = rows.view(getattr(torch, f"int{8 * rows.dtype.itemsize}"))
     return bits, layer_stride if len(rows) > 1 else 0, *others

@@ -39,7 +39,7 @@ def _integers(pages: torch.Tensor) -> torch.Tensor:
 
 
 def _arguments(side: Rows, device: torch.device) -> tuple[Any, ...]:
-    """A lone layer's stride is never used, but it may grow with the token count and would cause recompiles."""
+    """Gives the kernel's arguments for one side. A lone layer gets stride 0, as its real one would cause recompiles."""
     layer_stride, *strides = side.pages.stride()
     slots = None if side.slots is None else to_device(side.slots, device)
     slots_stride = 0 if slots is None else slots.stride(0)
