@@ -17,7 +17,7 @@ def test_every_rule_has_a_fault_that_must_break_it():
 
 
 def test_every_kind_has_a_fault_and_every_fault_loads_by_name():
-    assert len({fault.stands_in_for or fault.name for fault in kinds.FAULTS}) == 36
+    assert len({fault.stands_in_for or fault.name for fault in kinds.FAULTS}) == 38
     for name, fault in FAULTS.items():
         assert fault.component in COMPONENTS
         assert load_backend(f"kvconform.faults:{re.sub('[-.]', '_', name)}", "cpu").name == name

@@ -15,7 +15,7 @@ from kvconform.engine.errors import BadInputError
 from kvconform.engine.scenario import Call, Step
 from kvconform.engine.values import Mapping
 
-MAX_SLOTS = 1 << 24
+MAX_SLOTS = 1 << 25
 _FACTS = ("size", "size_full", "size_swa", "page_size", "need_sort")
 
 

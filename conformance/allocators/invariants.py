@@ -1,10 +1,10 @@
 """What holds for any correct allocator, whatever order it hands pages out in."""
 
-import torch
+import numpy as np
 
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators import rules
-from kvconform.conformance.allocators.ledger import Ledger, Span
+from kvconform.conformance.allocators.ledger import Ledger, Numbers, Span
 from kvconform.conformance.allocators.snapshot import Start
 from kvconform.contract.configs import AllocatorConfig, SwaConfig
 from kvconform.engine.component import Operation, State
@@ -40,10 +40,10 @@ class PlainInvariants:
         if spans := spans_of(operation):
             expect(rules.REFUSAL, "refused", not self.fits(operation, spans), result is None)
             if result is not None:
-                self.allocate(operation, spans, result.tensor.tolist(), before, after)
+                self.allocate(operation, spans, result.tensor.numpy(), before, after)
         elif isinstance(operation, Start):
             for ledger, free in zip(self.ledgers.values(), operation.pools, strict=True):
-                ledger.own(set(range(1, ledger.capacity + 1)) - free.pages())
+                ledger.own([*set(range(1, ledger.capacity + 1)) - free.pages()])
         elif isinstance(operation, op.GroupBegin):
             self.in_group = True
         elif isinstance(operation, op.GroupEnd | op.Clear):
@@ -58,7 +58,7 @@ class PlainInvariants:
     def fits(self, operation: Operation, spans: list[Span]) -> bool:
         return self.pool.fits(spans)
 
-    def allocate(self, operation: Operation, spans: list[Span], slots: list[int], before: State, after: State) -> None:
+    def allocate(self, operation: Operation, spans: list[Span], slots: Numbers, before: State, after: State) -> None:
         self.pool.hand_out(spans, slots)
 
     def release(self, operation: Operation, before: State) -> None:
@@ -68,7 +68,7 @@ class PlainInvariants:
     def end_group(self, before: State) -> None:
         self.in_group = False
         for ledger in self.ledgers.values():
-            ledger.held.clear()
+            ledger.release_held()
 
 
 class SwaInvariants(PlainInvariants):
@@ -85,7 +85,7 @@ class SwaInvariants(PlainInvariants):
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
         super().check(operation, name, result, before, after)
-        mapping = after["swa_mapping"].tensor
+        mapping = after["swa_mapping"].tensor.numpy()
         expect(rules.MAPPING, "swa_mapping at keys 0 and -1", [0, -1], mapping[[0, -1]].tolist())
         if isinstance(operation, op.Translate):
             expect(rules.MAPPING, "result", mapping[operation.indices].tolist(), result.tensor.tolist())
@@ -95,12 +95,12 @@ class SwaInvariants(PlainInvariants):
     def fits(self, operation: Operation, spans: list[Span]) -> bool:
         return self.pool.fits(spans) and self.window.fits(_in_window(operation, spans))
 
-    def allocate(self, operation: Operation, spans: list[Span], slots: list[int], before: State, after: State) -> None:
+    def allocate(self, operation: Operation, spans: list[Span], slots: Numbers, before: State, after: State) -> None:
         self.pool.hand_out(spans, slots)
-        old, new = before["swa_mapping"].tensor, after["swa_mapping"].tensor
+        old, new = before["swa_mapping"].tensor.numpy(), after["swa_mapping"].tensor.numpy()
         spans = [span._replace(last_slot=int(old[span.last_slot])) for span in _in_window(operation, spans)]
         mapped = slots[len(slots) - sum(stop - start for start, stop, _ in spans) :]
-        self.window.hand_out(spans, new[torch.tensor(mapped, dtype=torch.int64)].tolist())
+        self.window.hand_out(spans, new[mapped])
 
     def release(self, operation: Operation, before: State) -> None:
         slots = slots_of(operation)
@@ -124,8 +124,8 @@ class SwaInvariants(PlainInvariants):
 
     def _peers(self, slots: list[int], state: State) -> list[int]:
         page_size = self.pool.page_size
-        pages = torch.unique(torch.tensor(slots, dtype=torch.int64) // page_size)
-        peers = state["swa_mapping"].tensor[pages[:, None] * page_size + torch.arange(page_size)]
+        pages = np.array(sorted({slot // page_size for slot in slots}), dtype=np.int64)
+        peers = state["swa_mapping"].tensor.numpy()[pages[:, None] * page_size + np.arange(page_size)]
         return list(peers[peers > 0].tolist())
 
 

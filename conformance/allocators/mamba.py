@@ -96,6 +96,22 @@ class ToggleReserve(Move, frozen=True):
         caller.in_group = not caller.in_group
 
 
+class EndReserve(Move, frozen=True):
+    """Ends the reserve, whether or not there is one."""
+
+    def play(self, session: Session) -> None:
+        session.call(ReserveEnd())
+        session.memory(moves.Caller).in_group = False
+
+
+class BeginReserve(Move, frozen=True):
+    num_reqs: int
+
+    def play(self, session: Session) -> None:
+        if not session.memory(moves.Caller).in_group:
+            ToggleReserve(self.num_reqs).play(session)
+
+
 class Drain(Move, frozen=True):
     """Takes every free slot and asks for one more, which shows the free order."""
 

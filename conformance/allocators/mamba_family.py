@@ -6,9 +6,33 @@ from random import Random
 from typing import Any
 
 from kvconform.conformance.allocators import operations as op
-from kvconform.conformance.allocators.mamba import MAMBA, Drain, ReserveBegin, ReserveEnd, ToggleReserve
+from kvconform.conformance.allocators import search
+from kvconform.conformance.allocators.mamba import (
+    MAMBA,
+    BeginReserve,
+    Drain,
+    EndReserve,
+    ReserveBegin,
+    ReserveEnd,
+    ToggleReserve,
+)
 from kvconform.conformance.allocators.moves import Finish, Reserve, Reset
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant, Weights, step, weighted
+from kvconform.conformance.allocators.traffic import past
+from kvconform.conformance.kit import (
+    SLOT_16,
+    Bounds,
+    Examples,
+    Family,
+    Options,
+    Search,
+    Space,
+    Traffic,
+    Variant,
+    Weights,
+    past_16_bits,
+    step,
+    weighted,
+)
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Case, Move, Scenario
 
@@ -57,16 +81,28 @@ def _drained() -> Iterator[Case]:
     yield examples.illegal("in-a-group", step(ReserveBegin(2)), op.Free([1]), ReserveBegin(1), size=4)
 
 
-def _draw(component: Component, random: Random, length: int, **fields: Any) -> Scenario:
+def _draw(component: Component, random: Random, length: int, taken: int = 0, **fields: Any) -> Scenario:
     weights: Weights = {
         lambda: Reserve(random.randrange(5), random.choice([0, 1, 1, 1, 2, 3])): 10,
         lambda: Finish(random.sample(range(5), 2), random.randrange(9)): 3,
         lambda: ToggleReserve(random.randrange(6)): 4,
         Reset: 0.3,
     }
-    config = component.config_type(**{"size": random.randint(4, 12)} | fields)
-    return Scenario(component, config, [*weighted(random, weights, length), Drain()])
+    config = component.config_type(**{"size": random.randint(4, 12) + taken} | fields)
+    steps = weighted(random, weights, length)
+    return Scenario(component, config, [*(past(Reserve(-1, taken), steps) if taken else steps), Drain()])
+
+
+def _space(component: Component) -> Space:
+    steps = [Reset(), Reserve(0, 1), Reserve(1, 2), Finish([0]), Finish([1]), BeginReserve(2), EndReserve()]
+    return Space(component, component.config_type(size=3), steps, state=search.state, closing=[Drain()])
 
 
 _VARIANTS = {"mixed": Variant("smoke", 60), "long": Variant("deep", 3000)}
-FAMILY = Family([MAMBA], [_stories, _drained], [Traffic(MAMBA, _draw, _VARIANTS, _VARIANTS["mixed"])])
+_LARGE = past_16_bits(15, taken=SLOT_16)
+FAMILY = Family(
+    [MAMBA],
+    [_stories, _drained],
+    [Traffic(MAMBA, _draw, _VARIANTS, _VARIANTS["mixed"], options=Options(15), large=_LARGE)],
+    [Search(MAMBA, _space, Bounds(3, 3), Bounds(5, 9), {"three-slots": {}})],
+)

@@ -154,6 +154,20 @@ def close_group(session: Session) -> None:
         ToggleGroup().play(session)
 
 
+class BeginGroup(Move, frozen=True):
+    def play(self, session: Session) -> None:
+        if not session.memory(Caller).in_group:
+            ToggleGroup().play(session)
+
+
+class EndGroup(Move, frozen=True):
+    """Closes the free group, whether or not one is open."""
+
+    def play(self, session: Session) -> None:
+        session.call(op.GroupEnd())
+        session.memory(Caller).in_group = False
+
+
 class Merge(Move, frozen=True):
     def play(self, session: Session) -> None:
         session.call(op.Merge())

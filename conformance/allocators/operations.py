@@ -12,11 +12,27 @@ from kvconform.conformance.allocators import rules
 from kvconform.contract.allocators import Allocator, ExtendingAllocator, PlainAllocator, Segment, SwaAllocator
 from kvconform.engine.component import Int, Operation
 from kvconform.engine.context import Context
-from kvconform.engine.values import Indices, Value
+from kvconform.engine.errors import Difference
+from kvconform.engine.values import Data, Indices, Value
+
+MAX_LISTED_SLOTS = 1 << 20
+
+
+class _NewSlots(Indices):
+    """The result of an allocation. A trace holds a very long one as a hash of its slots as int64."""
+
+    def to_json(self, digest: bool) -> Any:
+        is_long = len(self.tensor) > MAX_LISTED_SLOTS
+        return Data(self.tensor.long()).to_json(digest=True) if is_long else super().to_json(digest)
+
+    def differs_from_record(self, recorded: Any) -> Difference | None:
+        if isinstance(recorded, dict):
+            return Data(self.tensor.long()).differs_from_record(recorded)
+        return super().differs_from_record(recorded)
 
 
 def new_slots(result: Tensor | None, context: Context, place: Callable[[int], str]) -> Value:
-    return None if result is None else Indices(result, place, context.config.page_size, declared_width=True)
+    return None if result is None else _NewSlots(result, place, context.config.page_size, declared_width=True)
 
 
 class Alloc(Operation, frozen=True):

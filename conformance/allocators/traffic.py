@@ -7,12 +7,14 @@ from typing import Any
 
 from kvconform.conformance.allocators import moves, window_moves
 from kvconform.conformance.allocators.components import SWA
-from kvconform.conformance.kit import Variant, Weights
+from kvconform.conformance.kit import Options, Variant, Weights
 from kvconform.engine.component import Component
+from kvconform.engine.scenario import Move
 
 WHOLE_ROW = 1 << 30
 PAGE_SIZES = tuple(1 << exponent for exponent in range(9))
 USUAL = Variant("standard", 40, page_size=16)
+OPTIONS = Options(15, page_size=(1, 4, 64))
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ def config_of(component: Component, num_pages: int, page_size: int, **fields: An
     size = num_pages * page_size
     sizes = {"size": size + size // 4, "size_swa": size} if component is SWA else {"size": size}
     return component.config_type(**sizes | {"page_size": page_size} | fields)
+
+
+def past(first: Move, steps: list[Move]) -> list[Move]:
+    """The steps after a move that takes the low slots. A reset would give those back, so there is none."""
+    return [first, *(step for step in steps if not isinstance(step, moves.Reset))]
 
 
 def variants(page_sizes: Sequence[int], flag: str = "need_sort", suffix: str = "sorted") -> dict[str, Variant]:

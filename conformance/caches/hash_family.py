@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from kvconform.conformance.caches import rules
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant
+from kvconform.conformance.kit import Examples, Family, Options, Traffic, Variant
 from kvconform.contract import Backend
 from kvconform.contract.caches import PageHasher
 from kvconform.contract.caches.configs import PageHashConfig
@@ -123,7 +123,7 @@ def _examples() -> Iterator[Case]:
     yield from examples.each_illegal(wrong)
 
 
-def _draw(component: Component, random: Random, _: int, page_size: int) -> Scenario:
+def _draw(component: Component, random: Random, _: int, page_size: int, **fields: Any) -> Scenario:
     operations: list[Operation] = []
     for length in sorted({0, 1, 2, page_size - 1, page_size, page_size + 1, 3 * page_size + 1, 5 * page_size - 1}):
         tokens = [random.choice([0, 2**31, 2**32 - 1, random.getrandbits(32)]) for _ in range(length)]
@@ -134,8 +134,10 @@ def _draw(component: Component, random: Random, _: int, page_size: int) -> Scena
             for bigram in (False, True)
         ]
         operations.append(HashToInt64(digest))
-    return Scenario(component, PageHashConfig(page_size=page_size), [*map(Call, operations)])
+    return Scenario(component, PageHashConfig(page_size=page_size, **fields), [*map(Call, operations)])
 
 
 _VARIANTS = {f"page{page_size}": Variant("standard", 1, page_size=page_size) for page_size in (1, 3, 16, 64)}
-FAMILY = Family([PAGE_HASH], [_examples], [Traffic(PAGE_HASH, _draw, _VARIANTS, kind="random")])
+FAMILY = Family(
+    [PAGE_HASH], [_examples], [Traffic(PAGE_HASH, _draw, _VARIANTS, kind="random", options=Options(1, page_size=(2,)))]
+)

@@ -61,6 +61,9 @@ class CacheInvariants:
         """For each slot, a hash of the prefix under which it was last inserted."""
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
+        if isinstance(operation, op.Reset):
+            expect(operation.rule, "tree", [], after["tree"])
+            self._pages, self._with_window, self._states, before = set(), set(), set(), after
         self._follow(operation, result)
         check_sizes(after)
         self._check_owners(after)

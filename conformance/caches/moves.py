@@ -121,6 +121,12 @@ class Evict(Move, frozen=True):
         session.call(op.Evict(self.slots, self.side * bool(config.size_swa), self.side * bool(config.mamba_size)))
 
 
+class Reset(Move, frozen=True):
+    def play(self, session: Session) -> None:
+        session.call(op.Reset())
+        session.memory(Caller).locks.clear()
+
+
 class Drain(Move, frozen=True):
     """Empties the tree and takes every free slot, which shows the order of eviction and of the frees."""
 

@@ -1,9 +1,11 @@
 """What a caller can see of a cache and its allocators. The lifecycle shows the same."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from kvconform.contract.caches import NodeInfo
 from kvconform.contract.caches.configs import CacheConfig
+from kvconform.engine.component import State
 from kvconform.engine.errors import BadInputError
 from kvconform.engine.values import Value
 
@@ -31,6 +33,16 @@ def observe_sizes(cache: Any, config: CacheConfig) -> dict[str, Value]:
         sizes["mamba_evictable_size"] = cache.mamba_evictable_size()
         sizes["mamba_protected_size"] = cache.mamba_protected_size()
     return sizes
+
+
+def shape_of(state: State) -> Hashable:
+    """Slots are alike, so two states are the same to a search if their counts and their nodes' lengths are."""
+
+    def without_slots(name: str, value: Value) -> int:
+        return len(value) if isinstance(value, list) else bool(value) if "slot" in name else value
+
+    nodes = sorted(tuple(without_slots(*item) for item in node.items()) for node in state["tree"])
+    return *nodes, *(value for value in state.values() if isinstance(value, int))
 
 
 def observe_tree(cache: Any, config: CacheConfig) -> list[dict[str, Value]]:

@@ -227,6 +227,18 @@ class EvictForAlloc(Evict, frozen=True):
     op = "evict_for_alloc"
 
 
+class Reset(Operation, frozen=True):
+    """Resets the cache, then clears its allocators."""
+
+    op, rule = "reset", rules.RESET
+
+    def run(self, subject: Any, context: Context) -> None:
+        subject.reset()
+        subject.token_to_kv_pool_allocator.clear()
+        if context.config.mamba_size is not None:
+            subject.mamba_allocator.clear()
+
+
 class PinnedBytes(Operation, frozen=True):
     """The tensor memory that the cache keeps alive, past an allowance of 32 bytes a slot and 4 KiB."""
 
@@ -240,5 +252,5 @@ class PinnedBytes(Operation, frozen=True):
 
 COMMON: list[type[Operation]] = [
     *(Alloc, Free, MatchPrefix, MatchEveryPrefix, Insert, IncLockRef, DecLockRef),
-    *(Evict, EvictForAlloc, PinnedBytes),
+    *(Evict, EvictForAlloc, Reset, PinnedBytes),
 ]

@@ -25,6 +25,7 @@ EVICT = Rule(
 FREE_ORDER = Rule(
     "cache.free-order", "A cache frees through the allocator calls of the contract, so later allocations are the same."
 )
+RESET = Rule("cache.reset", "After a reset, a cache has no node and no lock, and behaves as a new one does.")
 MEMORY = Rule("cache.memory", "The halves of a split node share no memory: evicting one returns its indices.")
 
 SIZES = Rule("cache.sizes", "The evictable and protected sizes are those of the unlocked and the locked nodes.")

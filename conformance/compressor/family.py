@@ -11,7 +11,7 @@ from kvconform.conformance.compressor.layouts import LAYOUTS, config_of, pool_si
 from kvconform.conformance.compressor.moves import Plan, Request, Tables, Windows
 from kvconform.conformance.compressor.plans import ring_size, window_size
 from kvconform.conformance.compressor.serving import Advance, Begin, Piece
-from kvconform.conformance.kit import Family, Traffic, Variant
+from kvconform.conformance.kit import SLOT_16, Family, Options, Traffic, Variant, past_16_bits
 from kvconform.engine.component import Component
 from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import LEVELS, Level, Scenario, Step
@@ -65,20 +65,33 @@ def _requests(config: Any, num_rows: int, length: int, random: Random) -> list[R
     return requests
 
 
-def _plans(component: Component, random: Random, count: int, layout: str, **fields: Any) -> Scenario:
+def _plans(
+    component: Component, random: Random, count: int, layout: str, skipped_pages: int = 0, **fields: Any
+) -> Scenario:
     config = config_of(component, layout, **fields)
     length = 3 * (config.swa_page_size or ring_size(config))
     plans = [Plan(_requests(config, 6, length, random), **_mode(config, random)) for _ in range(count)]
-    steps: list[Step] = [Tables(6, length, random.getrandbits(16)), *plans]
+    steps: list[Step] = [Tables(6, length, random.getrandbits(16), 0, skipped_pages), *plans]
     return Scenario(component, config, steps)
 
 
-def _windows(component: Component, random: Random, _: int, layout: str, strided: bool, **fields: Any) -> Scenario:
-    config = config_of(component, layout, size=pool_size(layout, 3, 300), **fields)
+def _windows(
+    component: Component, random: Random, _: int, layout: str, strided: bool, skipped_pages: int = 0, **fields: Any
+) -> Scenario:
+    config = config_of(
+        component, layout, size=pool_size(layout, 3, 300 if layout in _SERVED else 400, skipped_pages), **fields
+    )
     ratio = config.compress_ratio
     requests = [Request(2, 256 - random.randrange(1, ratio), ratio + 3), Request(0, 0, ratio), Request(1, 255)]
-    plans = [Plan(requests), Plan(requests[::2], on_device=True, padding=2), Plan(requests, decode=True)]
-    steps: list[Step] = [Tables(3, 400, random.getrandbits(16)), *(Windows(plan, strided=strided) for plan in plans)]
+    plans = [
+        Plan(requests),
+        Plan(requests[::2], on_device=config.layout == "paged", padding=2),
+        Plan(requests, decode=True),
+    ]
+    steps: list[Step] = [
+        Tables(3, 400, random.getrandbits(16), 0, skipped_pages),
+        *(Windows(plan, strided=strided) for plan in plans),
+    ]
     return Scenario(component, config, steps, random.getrandbits(16))
 
 
@@ -107,7 +120,7 @@ def _cuts(
         committed = [length + any(each.sequence == at for each in pieces) for at, length in enumerate(committed)]
     lengths = [length + ratio + random.randrange(ratio) for length in committed]
     steps.append(Advance([Piece(at, length) for at, length in enumerate(lengths)]))
-    size = pool_size(layout, 2 * len(lengths), max(lengths) + ring)
+    size = pool_size(layout, 2 * len(lengths), max(lengths) + ring, sequences.get("skipped_pages", 0))
     config = config_of(component, layout, size=size, **{"head_dim": 128 if ratio == 4 else 64} | fields)
     begin = Begin(lengths, seed=random.getrandbits(16), **sequences)
     return Scenario(component, config, [begin, *steps], random.getrandbits(16))
@@ -143,12 +156,39 @@ def _window_variants() -> Iterator[tuple[str, Variant]]:
         yield f"{layout}-strided", Variant(level, 1, layout=layout, strided=True, head_dim=5)
 
 
+_PAIRED = ("c4-legacy", "c4-page16-ring16", "c128-legacy", "c128-page256-ring256")
+"""Each ratio is here in each layout, with rings that leave room for speculation."""
+_DENSE = "c4-page8-ring8"
+"""In this layout each slot of the window has a slot in the state pool."""
+_SKIP: dict[str, Any] = {"skipped_pages": SLOT_16 // 8}
 FAMILY = Family(
     [DECODE_PLAN, PREFILL_PLAN, STEP, WINDOWS],
     [stories.cases, sweeps.cases, illegal.cases],
     [
-        *(Traffic(planner, _plans, dict(_plan_variants())) for planner in (DECODE_PLAN, PREFILL_PLAN)),
-        Traffic(STEP, _cuts, dict(_cuts_variants()), kind="cuts"),
-        Traffic(WINDOWS, _windows, dict(_window_variants())),
+        *(
+            Traffic(
+                planner,
+                _plans,
+                dict(_plan_variants()),
+                options=Options(1, layout=_PAIRED),
+                large=past_16_bits(2, layout=_DENSE, **_SKIP),
+            )
+            for planner in (DECODE_PLAN, PREFILL_PLAN)
+        ),
+        Traffic(
+            STEP,
+            _cuts,
+            dict(_cuts_variants()),
+            kind="cuts",
+            options=Options(1, {"sequences": {}, "head_dim": 4}, layout=_PAIRED),
+            large=past_16_bits(1, layout=_DENSE, sequences=_SKIP, head_dim=4),
+        ),
+        Traffic(
+            WINDOWS,
+            _windows,
+            dict(_window_variants()),
+            options=Options(1, {"strided": False, "head_dim": 4}, layout=_PAIRED),
+            large=past_16_bits(1, layout=_DENSE, strided=False, head_dim=4, **_SKIP),
+        ),
     ],
 )

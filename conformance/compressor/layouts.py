@@ -37,9 +37,9 @@ def examples(component: Component, layout: str) -> Examples:
     return Examples(component, LAYOUTS[layout], fill=0 if "size" in component.config_type.__struct_fields__ else None)
 
 
-def pool_size(layout: str, num_rows: int, length: int) -> int:
+def pool_size(layout: str, num_rows: int, length: int, skipped_pages: int = 0) -> int:
     """Enough slots for that many rows of that length, under either slot rule."""
     config = DecodePlanConfig(**LAYOUTS[layout])
     if config.swa_page_size is None:
         return num_rows * ring_size(config)
-    return (num_rows * -(-length // config.swa_page_size) + 1) * ring_size(config)
+    return (num_rows * -(-length // config.swa_page_size) + 1 + skipped_pages) * ring_size(config)

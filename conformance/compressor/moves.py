@@ -22,15 +22,16 @@ class Tables(Move, frozen=True):
     length: int
     seed: int = 0
     shared_pages: int = 0
+    skipped_pages: int = 0
+    """The rows take their pages from past this many."""
 
     def play(self, session: Session) -> None:
         if not reads_tables(session.config):
             return
         size, shuffler = session.config.swa_page_size, Random(self.seed)
         per_row = -(-self.length // size)
-        full_pages, window_pages = (
-            shuffler.sample(range(1, self.num_rows * per_row + 1), self.num_rows * per_row) for _ in range(2)
-        )
+        pages = range(1 + self.skipped_pages, 1 + self.skipped_pages + self.num_rows * per_row)
+        full_pages, window_pages = (shuffler.sample(pages, len(pages)) for _ in range(2))
         rows = [full_pages[row * per_row : (row + 1) * per_row] for row in range(self.num_rows)]
         for row in range(1, self.num_rows, 2):
             rows[row][: self.shared_pages] = rows[row - 1][: self.shared_pages]
@@ -38,7 +39,7 @@ class Tables(Move, frozen=True):
         def slots(pages: list[int]) -> list[int]:
             return [slot for page in pages for slot in range(page * size, (page + 1) * size)]
 
-        session.call(op.SetTables([slots(pages) for pages in rows], slots([0, *window_pages])))
+        session.call(op.SetTables([slots(pages) for pages in rows], slots([*range(pages.start), *window_pages])))
 
 
 class Request(msgspec.Struct, frozen=True):

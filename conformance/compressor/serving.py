@@ -43,6 +43,7 @@ class Begin(Move, frozen=True):
     cached_pages: int = 0
     strided: bool = False
     seed: int = 0
+    skipped_pages: int = 0
 
     def play(self, session: Session) -> None:
         config, lengths = session.config, [length for length in self.lengths if length]
@@ -50,7 +51,7 @@ class Begin(Move, frozen=True):
             return
         cached = self.cached_pages * config.swa_page_size if reads_tables(config) else 0
         room = max(lengths) + ring_size(config)  # Rejected draft tokens may run past a sequence's end.
-        Tables(2 * len(lengths), room, self.seed, self.cached_pages).play(session)
+        Tables(2 * len(lengths), room, self.seed, self.cached_pages, self.skipped_pages).play(session)
         tokens = self.draw(sum(lengths), row_size(config))
         Plan([Request(2 * at, 0, length) for at, length in enumerate(lengths)], name="plan").play(session)
         rows = self.compress(session, tokens, UNSET).tensor

@@ -7,9 +7,11 @@ from random import Random
 
 import msgspec
 
+from kvconform.conformance.kit.search import Search
 from kvconform.conformance.kit.traffic import Traffic
+from kvconform.contract import Backend
 from kvconform.engine.component import Component
-from kvconform.engine.scenario import LEVELS, Case, Scenario
+from kvconform.engine.scenario import LEVELS, Case, Plan, Scenario
 from kvconform.engine.trace import read_trace
 from kvconform.fixtures import TRACES
 
@@ -22,6 +24,7 @@ class Family:
     """Each has a config type, operations and invariants, and each operation names its rule."""
     examples: Sequence[Callable[[], Iterable[Case]]]
     traffic: Sequence[Traffic]
+    searches: Sequence[Search] = ()
 
     def cases(self) -> Iterator[Case]:
         written = [case for make in (*self.examples, *(each.cases for each in self.traffic)) for case in make()]
@@ -29,6 +32,8 @@ class Family:
         for component in self.components:
             yield from _recorded_cases(component)
         yield from _debug_cases(written)
+        for search in self.searches:
+            yield from search.cases()
 
 
 def _debug_cases(cases: list[Case]) -> Iterator[Case]:
@@ -37,11 +42,20 @@ def _debug_cases(cases: list[Case]) -> Iterator[Case]:
         component, kind, name = case.id.split("/", 2)
         if kind in ("story", "traffic", "scheduler") and case.level != "deep":
             level = LEVELS[LEVELS.index(case.level) + 1]
-            yield Case(f"{component}/debug/{kind}-{name}", level, partial(_with_debug, case))
+            build, fit = partial(_build_with_debug, case.build), case.fit and partial(_fit_with_debug, case.fit)
+            yield Case(f"{component}/debug/{kind}-{name}", level, build, fit)
 
 
-def _with_debug(case: Case, random: Random) -> Scenario:
-    scenario = case.build(random)
+def _build_with_debug(build: Callable[[Random], Scenario], random: Random) -> Scenario:
+    return _with_debug(build(random))
+
+
+def _fit_with_debug(fit: Callable[[Random, Backend], Plan], random: Random, target: Backend) -> Plan:
+    plan = fit(random, target)
+    return replace(plan, scenarios=[*map(_with_debug, plan.scenarios)])
+
+
+def _with_debug(scenario: Scenario) -> Scenario:
     return replace(scenario, config=msgspec.structs.replace(scenario.config, debug=True))
 
 

@@ -3,7 +3,7 @@
 from random import Random
 from typing import Any
 
-from kvconform.conformance.kit import Family, Traffic, Variant
+from kvconform.conformance.kit import SLOT_16, Family, Options, Traffic, Variant, past_16_bits
 from kvconform.conformance.lifecycle import defects, illegal, moves, stories
 from kvconform.conformance.lifecycle.components import LIFECYCLE
 from kvconform.contract.caches.configs import EVICTION_POLICIES
@@ -39,10 +39,10 @@ STACKS: dict[str, tuple[Level, dict[str, Any]]] = {
 """Each with the level of its short scenario. All have a long one at the deep level."""
 
 
-def _config(random: Random, *, page_size: int, window: bool = False, **fields: Any) -> LifecycleConfig:
+def _config(random: Random, *, page_size: int, window: bool = False, taken: int = 0, **fields: Any) -> LifecycleConfig:
     """A prompt has up to 3 *spans* of tokens and the pool 6 to 9, so a few requests that decode exhaust it."""
     span = max(page_size, 3)
-    size = random.randint(6, 9) * span
+    size = random.randint(6, 9) * span + taken
     if window:
         fields |= {"size_swa": random.randint(5, 8) * span, "sliding_window_size": random.randint(1, 2 * span)}
     fields = {"size": size, "eviction_policy": random.choice(EVICTION_POLICIES)} | fields
@@ -66,7 +66,7 @@ def _arrival(random: Random, span: int) -> Move:
 def _draw(component: Component, random: Random, num_ticks: int, **fields: Any) -> Scenario:
     config = _config(random, **fields)
     span = max(config.page_size, 3)
-    steps = [_arrival(random, span) for _ in range(3)]
+    steps = [*moves.cached_prompt(fields.get("taken", 0)), *(_arrival(random, span) for _ in range(3))]
     for _ in range(num_ticks):
         chunk, drafts = random.randint(span, 4 * span), random.randint(0, span + 1)
         steps.append(moves.Tick(Policy(chunk, drafts, back_up=random.random() < 0.5, grouped=random.random() < 0.5)))
@@ -77,13 +77,23 @@ def _draw(component: Component, random: Random, num_ticks: int, **fields: Any) -
             0.1: moves.Inspect(),
         }
         steps += [move for chance, move in chances.items() if random.random() < chance]
-    return Scenario(component, config, [*steps, moves.Drain()])
+    return Scenario(component, config, steps if "taken" in fields else [*steps, moves.Drain()])
 
 
 _VARIANTS = {name: Variant(level, 8 if level == "smoke" else 20, **fields) for name, (level, fields) in STACKS.items()}
 _VARIANTS |= {f"{name}-long": Variant("deep", 150, **fields) for name, (_, fields) in STACKS.items()}
+_OPTIONS = Options(3, page_size=(1, 4), window=(False, True), mamba_size=(None, 11))
 FAMILY = Family(
     [LIFECYCLE],
     [stories.cases, defects.cases, illegal.cases],
-    [Traffic(LIFECYCLE, _draw, _VARIANTS, kind="scheduler")],
+    [
+        Traffic(
+            LIFECYCLE,
+            _draw,
+            _VARIANTS,
+            kind="scheduler",
+            options=_OPTIONS,
+            large=past_16_bits(3, page_size=64, taken=SLOT_16),
+        )
+    ],
 )

@@ -36,6 +36,11 @@ class Tick(Move, frozen=True):
         session.memory(Scheduler).step(op.Calls(session), self.policy)
 
 
+def cached_prompt(length: int) -> list[Move]:
+    """Serves a prompt of its own topic. It then holds the low slots, until the pool runs short."""
+    return [Arrive(length, topic=9), Tick(), Tick()] if length else []
+
+
 class Abort(Move, frozen=True):
     which: int = 0
     keep: bool = False

@@ -8,6 +8,7 @@ import torch
 
 from kvconform.conformance.pools import casts, layout, queries, rules
 from kvconform.conformance.pools import operations as op
+from kvconform.conformance.pools.fields import Content
 from kvconform.conformance.pools.invariants import PoolInvariants
 from kvconform.contract import Backend, MhaConfig, MlaConfig
 from kvconform.contract.rules import Rule
@@ -42,15 +43,15 @@ class KvPoolComponent(Component):
 
         state = {name: getattr(subject, name) for name in _FACTS}
         state |= {name: str(getattr(subject, name)).removeprefix("torch.") for name in _DTYPES}
-        if layout.num_bytes(config, config.layer_num, config.size + config.page_size) > MAX_TENSOR_BYTES:
-            return state  # Too large to copy at each step. Its case reads back what it needs.
-        for name, buffer in layout.content(subject, config).items():
-            state[name] = Data(
+        first = layout.first_observed(config)
+        for name, buffer in layout.content(subject, config, slice(first - 1, None)).items():
+            state[name] = Content(
                 buffer[:, 1:],
-                lambda layer, at, *rest: place(layer, at + 1, *rest),
-                page_of=lambda at: (at + 1) // config.page_size,
+                lambda layer, at, *rest: place(layer, at + first, *rest),
+                first,
+                page_of=lambda at: (at + first) // config.page_size,
             )
-            if backend.keeps_padding_slot:
+            if backend.keeps_padding_slot and first == 1:
                 state[f"{name}_padding"] = Data(buffer[:, :1], place)
         return state
 
@@ -66,10 +67,11 @@ class KvPoolComponent(Component):
             converts = isinstance(operation, op.GetParts) and operation.dst_dtype not in (None, config.dtype)
             return rules.CAST if converts else operation.rule
         layer, at, head, element = index
+        slot = at + layout.first_observed(config)
         match operation:
-            case op.Write(layer_id) if layer_id == config.start_layer + layer and at + 1 in operation.slots():
-                return _blame_write(config, operation, observation, (operation.slots().index(at + 1), head, element))
-            case op.MoveSlots(targets, _) | op.Restore(_, targets) if at + 1 in targets:
+            case op.Write(layer_id) if layer_id == config.start_layer + layer and slot in operation.slots():
+                return _blame_write(config, operation, observation, (operation.slots().index(slot), head, element))
+            case op.MoveSlots(targets, _) | op.Restore(_, targets) if slot in targets:
                 return operation.rule
         return rules.STRAY_WRITE
 

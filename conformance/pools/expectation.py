@@ -62,12 +62,12 @@ class Expectation:
         return name in self._due
 
     def read(self, name: str, slots: list[int], layers: slice = ALL_LAYERS) -> Rows:
-        at = torch.tensor(slots, dtype=torch.int64) - self._before[name].first_slot
+        at = self._before[name].places(slots)
         values = bits(self._before[name].tensor)[layers][:, at]
         return Rows(values, (at >= 0)[None, :, None, None].expand(values.shape))
 
     def write(self, name: str, slots: list[int], rows: Rows, layers: slice = ALL_LAYERS) -> None:
-        at = torch.tensor(slots, dtype=torch.int64) - self._before[name].first_slot
+        at = self._before[name].places(slots)
         values = torch.where(rows.known, rows.values, bits(self._after[name].tensor)[layers][:, at])
         self._due[name] = self._due[name].clone()
         self._due[name][layers][:, at[at >= 0]] = values[:, at >= 0]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from random import Random
 from typing import Any, get_args
 
-from kvconform.conformance.kit import Family, Traffic, Variant, Weights, weighted
-from kvconform.conformance.pools import illegal, moves, stories, sweeps
+from kvconform.conformance.kit import Family, Options, Traffic, Variant, Weights, past_16_bits, past_32_bits, weighted
+from kvconform.conformance.pools import illegal, layout, moves, stories, sweeps
 from kvconform.conformance.pools.components import MHA, MLA
 from kvconform.contract.configs import DTYPE_NAMES
 from kvconform.engine.component import Component
@@ -15,8 +15,10 @@ _SCALES = (None, None, 0.3, 0.5, 1.0, 1.7, 3.0)
 
 
 def draw_moves(random: Random, num_slots: int, count: int, any_memory: bool = True) -> list[Move]:
+    used = moves.used_slots(num_slots)
+
     def slots() -> list[int]:
-        chosen = random.sample(range(1, num_slots), min(random.choice([0, 1, 1, 2, 5, 17, 40]), num_slots - 1))
+        chosen = random.sample(used[1:], min(random.choice([0, 1, 1, 2, 5, 17, 40]), num_slots - 1))
         return [*chosen, num_slots - 1] if random.random() < 0.3 else chosen
 
     def sometimes() -> bool:
@@ -39,16 +41,22 @@ def draw_moves(random: Random, num_slots: int, count: int, any_memory: bool = Tr
 
     def shift() -> Move:
         chosen = slots()
-        return moves.Shift([(target, random.choice([*chosen, random.randrange(num_slots)])) for target in chosen])
+        return moves.Shift([(target, random.choice([*chosen, random.choice(used)])) for target in chosen])
 
     weights: Weights = {
         store: 6,
         shift: 2,
         lambda: moves.Read(slots() * 2, random.randrange(8), random.random() < 0.7): 2,
         lambda: moves.Backup(slots()): 1,
-        lambda: moves.Restore(random.randrange(2), random.randrange(num_slots)): 2,
+        lambda: moves.Restore(random.randrange(2), random.choice(used)): 2,
     }
     return weighted(random, weights, count)
+
+
+def each_call_at_the_end(num_slots: int) -> list[Move]:
+    """In a large pool, every kind of call is made once before the drawn ones. A small pool gets none."""
+    used = moves.used_slots(num_slots)
+    return sweeps.every_call([*used[-40:]], first_restored=used[-60]) if used.start else []
 
 
 def _draw(component: Component, random: Random, length: int, page_size: int, **fields: Any) -> Scenario:
@@ -63,8 +71,14 @@ def _draw(component: Component, random: Random, length: int, page_size: int, **f
     else:
         drawn |= {"head_num": random.randint(1, 3), "head_dim": first, "v_head_dim": random.choice([None, second])}
     config: Any = component.config_type(**drawn | {"page_size": page_size} | fields)
-    steps = [*draw_moves(random, config.size + page_size, length), moves.Inspect()]
-    return Scenario(component, config, steps, random.randrange(1000))
+    num_slots = config.size + page_size
+    steps = [*each_call_at_the_end(num_slots), *draw_moves(random, num_slots, length), moves.Inspect()]
+    return Scenario(component, config, steps, fill_of(config, random))
+
+
+def fill_of(config: Any, random: Random) -> int | None:
+    """A huge pool starts with zeros, as a pattern would take too long to make."""
+    return random.randrange(1000) if layout.first_observed(config) == 1 else None
 
 
 def _variants() -> Iterator[tuple[str, Variant]]:
@@ -75,9 +89,34 @@ def _variants() -> Iterator[tuple[str, Variant]]:
             yield f"{dtype}-page{page_size}-long", Variant("deep", 100, dtype=dtype, page_size=page_size)
 
 
+def _large(wide: str, **narrow: int) -> dict[str, Variant]:
+    """`wide` names the field that makes the rows of the huge pool wide."""
+    fields: dict[str, Any] = {"page_size": 16, "dtype": "bfloat16", "layer_num": 1, **narrow}
+    return past_16_bits(4, size=moves.LARGE, **fields | {wide: 2}) | past_32_bits(
+        4, size=moves.HUGE, **fields | {wide: 2048}
+    )
+
+
 _USUAL = Variant("standard", 12, dtype="bfloat16", page_size=4)
 FAMILY = Family(
     [MHA, MLA],
     [stories.cases, sweeps.cases, illegal.cases],
-    [Traffic(component, _draw, dict(_variants()), _USUAL) for component in (MHA, MLA)],
+    [
+        Traffic(
+            MHA,
+            _draw,
+            dict(_variants()),
+            _USUAL,
+            options=Options(4, page_size=(1, 16)),
+            large=_large("head_dim", head_num=1, v_head_dim=1),
+        ),
+        Traffic(
+            MLA,
+            _draw,
+            dict(_variants()),
+            _USUAL,
+            options=Options(4, page_size=(1, 16)),
+            large=_large("kv_lora_rank", qk_rope_head_dim=2),
+        ),
+    ],
 )

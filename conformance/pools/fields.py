@@ -13,8 +13,11 @@ from kvconform.contract import Backend
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Operation, State
 from kvconform.engine.context import Context
-from kvconform.engine.tensors import bits, pattern
+from kvconform.engine.tensors import MAX_TENSOR_BYTES, bits, pattern
 from kvconform.engine.values import Data, Value
+
+OBSERVED_SLOTS = 4096
+"""A pool that is past the limit for a trace is too large to copy at each step. Only its last slots are observed."""
 
 
 class Field(NamedTuple):
@@ -24,6 +27,16 @@ class Field(NamedTuple):
     page_size: int
     padded: bool = True
     """Slot 0 takes padding writes."""
+
+    first_slot: int = 0
+    """The views start at this slot."""
+
+    def end(self) -> "Field":
+        """Gives the field's last `OBSERVED_SLOTS` slots, or a few more to begin with a page."""
+        slots_per_entry = self.shape()[1] // len(self.views[0])
+        skipped = max(self.shape()[1] - OBSERVED_SLOTS, 0) // slots_per_entry
+        views = [view[skipped:] for view in self.views]
+        return self._replace(views=views, first_slot=skipped * slots_per_entry, padded=self.padded and not skipped)
 
     def shape(self) -> tuple[int, ...]:
         first = self.views[0]
@@ -49,6 +62,10 @@ class Content(Data):
 
     first_slot: int = 0
 
+    def places(self, slots: list[int]) -> Tensor:
+        """Gives each slot's index in the copy, or -1 for a slot that is not in it."""
+        return (torch.tensor(slots, dtype=torch.int64) - self.first_slot).clamp(min=-1)
+
 
 class FieldComponent(Component):
     @abstractmethod
@@ -59,18 +76,23 @@ class FieldComponent(Component):
     def facts(self, subject: Any, config: Any) -> State:
         """The other observations."""
 
+    def _observed(self, subject: Any, config: Any) -> Fields:
+        fields = self.fields(subject, config)
+        is_huge = sum(view.nbytes for field in fields.values() for view in field.views) > 4 * MAX_TENSOR_BYTES
+        return {name: field.end() for name, field in fields.items()} if is_huge else fields
+
     def fill(self, subject: Any, config: Any, seed: int) -> None:
-        for name, field in self.fields(subject, config).items():
+        for name, field in self._observed(subject, config).items():
             layers = bits(pattern(f"{seed} {name}", field.views[0].dtype, field.shape()))
             for view, layer in zip(field.views, layers, strict=True):
                 bits(view).copy_(layer.view(view.shape))
 
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
         state = dict(self.facts(subject, config))
-        for name, field in self.fields(subject, config).items():
+        for name, field in self._observed(subject, config).items():
             content = torch.stack([bits(view) for view in field.views]).cpu().reshape(field.shape())
             content, first = content.view(field.views[0].dtype), int(field.padded)
-            state[name] = Content(content[:, first:], field.place(first), first)
+            state[name] = Content(content[:, first:], field.place(field.first_slot + first), field.first_slot + first)
             if field.padded and backend.keeps_padding_slot:
                 state[f"{name}_padding"] = Data(content[:, :1], field.place(0))
         return state

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvconform.conformance.pools import casts, layout, rules
 from kvconform.conformance.pools import operations as op
+from kvconform.conformance.pools.fields import Content
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import BrokenRuleError
@@ -16,7 +17,7 @@ from kvconform.engine.values import Data, Value, difference, within
 
 
 class PoolInvariants:
-    """It works out the next state from the last one. Observations leave slot 0 out, so slot `s` is at `s - 1`."""
+    """It works out the next state from the last one."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
@@ -26,7 +27,7 @@ class PoolInvariants:
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
         for buffer in filter(before.__contains__, layout.row_shapes(self._config)):
             old, new = bits(before[buffer].tensor), bits(after[buffer].tensor)
-            due = old.clone()
+            due, places = old.clone(), before[buffer].places
             match operation:
                 case op.Write(layer_id):
                     layer = layer_id - self._config.start_layer
@@ -34,19 +35,21 @@ class PoolInvariants:
                         casts.by_pytorch(x.tensor(), self._dtype, scale) for x, scale in operation.sources()[buffer]
                     ]
                     rows, known = torch.cat([bits(x) for x, _ in parts], -1), torch.cat([mask for _, mask in parts], -1)
-                    _write(due[layer, None], new[layer, None], operation.slots(), rows[None], known[None])
+                    _write(due[layer, None], new[layer, None], places(operation.slots()), rows[None], known[None])
                 case op.MoveSlots(tgt_loc, src_loc):
-                    _write(due, new, tgt_loc, *_read(old, src_loc))
+                    _write(due, new, places(tgt_loc), *_read(old, places(src_loc)))
                 case op.Backup(indices):
-                    self._backups[name, buffer] = _read(old, indices)
+                    self._backups[name, buffer] = _read(old, places(indices))
                 case op.Restore(backup, indices):
-                    _write(due, new, indices, *self._backups[backup, buffer])
+                    _write(due, new, places(indices), *self._backups[backup, buffer])
                 case op.Read() | op.GetParts():
-                    self._check_read(operation, buffer, old, result)
+                    self._check_read(operation, buffer, before[buffer], result)
             _expect(operation.rule, buffer, due, after[buffer])
 
-    def _check_read(self, operation: op.Read | op.GetParts, buffer: str, content: Tensor, result: Value) -> None:
-        rows, known = _read(content[operation.layer_id - self._config.start_layer, None], operation.loc)
+    def _check_read(self, operation: op.Read | op.GetParts, buffer: str, content: Content, result: Value) -> None:
+        rows, known = _read(
+            bits(content.tensor)[operation.layer_id - self._config.start_layer, None], content.places(operation.loc)
+        )
         if isinstance(operation, op.GetParts):
             seen = Data(
                 torch.cat([bits(part.tensor) for part in result.values()], -1).view(result["nope"].tensor.dtype)
@@ -57,14 +60,12 @@ class PoolInvariants:
         _expect(rules.READ, "result", torch.where(known[0] & exact, bits(due), bits(seen.tensor)), seen)
 
 
-def _read(content: Tensor, slots: list[int]) -> tuple[Tensor, Tensor]:
+def _read(content: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
     """The rows, and a mask of those that are known. What slot 0 holds is not."""
-    at = torch.tensor(slots, dtype=torch.int64) - 1
     return content[:, at], (at >= 0)[None, :, None, None]
 
 
-def _write(due: Tensor, seen: Tensor, slots: list[int], rows: Tensor, known: Tensor) -> None:
-    at = torch.tensor(slots, dtype=torch.int64) - 1
+def _write(due: Tensor, seen: Tensor, at: Tensor, rows: Tensor, known: Tensor) -> None:
     due[:, at[at >= 0]] = torch.where(known, rows, seen[:, at])[:, at >= 0]
 
 

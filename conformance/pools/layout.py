@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvconform.conformance.pools.fields import OBSERVED_SLOTS
 from kvconform.contract import MhaConfig, MlaConfig
 from kvconform.contract.pools import KvPool
-from kvconform.engine.tensors import bits
+from kvconform.engine.tensors import MAX_TENSOR_BYTES, bits
 
 Views = list[Tensor]
 """One part of a buffer: a view of the pool's own memory for each layer, in any shape."""
@@ -29,6 +30,14 @@ def num_bytes(config: Any, num_layers: int, num_slots: int) -> int:
     return num_layers * num_slots * sum(map(math.prod, row_shapes(config).values())) * itemsize
 
 
+def first_observed(config: Any) -> int:
+    """Observations leave out slot 0, which takes padding. Of a huge pool they have only the last slots."""
+    num_slots = config.size + config.page_size
+    index_bytes = config.layer_num * num_slots * getattr(config, "index_head_dim", 0)
+    is_huge = num_bytes(config, config.layer_num, num_slots) + index_bytes > MAX_TENSOR_BYTES
+    return int(max(num_slots - OBSERVED_SLOTS, 1)) if is_huge else 1
+
+
 def parts(pool: KvPool, config: Any) -> dict[str, list[Views]]:
     """A row is its parts, side by side. Where an MLA key is only the latent part, the value is the rope part."""
     layers = range(config.start_layer, config.start_layer + config.layer_num)
@@ -43,12 +52,12 @@ def as_rows(view: Tensor, config: Any, slots: list[int] | slice = slice(None)) -
     return bits(view).reshape(config.size + config.page_size, -1, view.shape[-1])[slots].cpu()
 
 
-def content(pool: KvPool, config: Any) -> dict[str, Tensor]:
+def content(pool: KvPool, config: Any, slots: slice = slice(None)) -> dict[str, Tensor]:
     """A copy, in the dtype that the getters give."""
     return {
-        name: torch.cat([torch.stack([as_rows(view, config) for view in views]) for views in split], dim=-1).view(
-            split[0][0].dtype
-        )
+        name: torch.cat(
+            [torch.stack([as_rows(view, config, slots) for view in views]) for views in split], dim=-1
+        ).view(split[0][0].dtype)
         for name, split in parts(pool, config).items()
     }
 

@@ -78,9 +78,9 @@ def entries(session: Session) -> list[int]:
 def remap(session: Session, pairs: list[tuple[int, int]], num_targets: int) -> None:
     """Both numbers wrap around. Target 0 unmaps, and a target that is in use is taken from its owner."""
     if old := entries(session):
-        new = list(old)
+        new = {key: value for key, value in enumerate(old) if value}
         for key, number in pairs:
             target = number % num_targets
-            new = [0 if value == target else value for value in new]
-            new[(key - 1) % (len(new) - 1) + 1] = target
-        session.call(SetEntries([(key, value) for key, value in enumerate(new) if value != old[key]]))
+            new = {each: 0 if value == target else value for each, value in new.items()}
+            new[(key - 1) % (len(old) - 1) + 1] = target
+        session.call(SetEntries([(key, value) for key, value in sorted(new.items()) if value != old[key]]))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from kvconform.conformance.kit import SLOT_16
 from kvconform.conformance.pools import layout, queries
 from kvconform.conformance.pools import operations as op
 from kvconform.contract import MlaConfig
@@ -16,8 +17,19 @@ from kvconform.engine.tensors import TensorRecord, bits, pattern
 Memory = Literal["contiguous", "fused", "heads-first", "every-other"]
 
 
+LARGE = SLOT_16 + 1024
+"""A pool of this many slots has its used slots past 16 bits."""
+HUGE = (1 << 20) + 8192
+"""With rows of 4,096 bytes, a pool of this many slots has its observed slots past byte 2**32."""
+
+
 def real_slot(config: Any, number: int) -> int:
     return int((number - 1) % (config.size + config.page_size - 1) + 1)
+
+
+def used_slots(num_slots: int) -> range:
+    """Traffic in a large pool stays in its last slots, whose numbers and offsets overflow a narrow integer."""
+    return range(num_slots - 200 if num_slots > SLOT_16 else 0, num_slots)
 
 
 def targets(config: Any, numbers: list[int]) -> list[int]:

@@ -81,14 +81,14 @@ def _nan_cases() -> Iterator[Case]:
         yield Examples(MLA, config, fill=0).case(f"cast/read-{dtype}-keeps-its-nans", "standard", steps)
 
 
-def _every_call(slots: list[int], dtype: DtypeName | None = None) -> list[Move]:
+def every_call(slots: list[int], dtype: DtypeName | None = None, first_restored: int = 0) -> list[Move]:
     """The move rotates the slots, so that each target is also a source."""
     return [
         moves.Store(slots, layer=1, dtype=dtype, in_parts=True),
         moves.Shift(list(zip(slots, slots[1:] + slots[:1], strict=True))),
         moves.Backup(slots),
         moves.Store(slots, seed=1, dtype=dtype),
-        moves.Restore(0, 0),
+        moves.Restore(0, first_restored),
         moves.Read(slots, layer=1, in_parts=True),
     ]
 
@@ -108,14 +108,14 @@ def cases() -> Iterator[Case]:
         for seed, (dtype, memory) in enumerate(product(dtypes, get_args(moves.Memory)))
     ]
     yield from _pair("row-strides", "smoke", layouts, 3, 5, 6, size=16)
-    yield from _pair("batch-of-1100", "smoke", _every_call([*range(1115, 15, -1)]), 1, 2, 3, size=1104)
-    batches = [step for size in (1, 2, 127, 128, 129, 257) for step in _every_call([*range(16, 16 + size)])]
+    yield from _pair("batch-of-1100", "smoke", every_call([*range(1115, 15, -1)]), 1, 2, 3, size=1104)
+    batches = [step for size in (1, 2, 127, 128, 129, 257) for step in every_call([*range(16, 16 + size)])]
     yield from _pair("batch-sizes", "standard", batches, 2, 9, 16, size=272)
-    yield from _pair("batch-of-8200", "deep", _every_call([*range(16, 8216)]), 1, 4, 8, size=8208)
-    yield from _pair("wide-rows", "standard", _every_call([31, 17, 16]), 5, 205, 520, size=16)
+    yield from _pair("batch-of-8200", "deep", every_call([*range(16, 8216)]), 1, 4, 8, size=8208)
+    yield from _pair("wide-rows", "standard", every_call([31, 17, 16]), 5, 205, 520, size=16)
     low, high = [*range(16, 156)], [*range(160, 300)]
     shifts: list[Move] = [moves.Shift(list(zip(high, low, strict=True))), moves.Shift([(at, at + 1) for at in low])]
     yield from _pair("large-moves", "standard", shifts, 2, 256, 256, size=288, layer_num=3, dtype="float32")
     for dtype in ("bfloat16", "float8_e4m3fn"):
-        steps = _every_call([64, 127, 100, 65, 70], "bfloat16")
+        steps = every_call([64, 127, 100, 65, 70], "bfloat16")
         yield from _pair(f"model-rows-{dtype}", "standard", steps, 4, 128, 64, size=64, page_size=64, dtype=dtype)

@@ -6,12 +6,14 @@ from random import Random
 from typing import Any
 
 from kvconform.conformance.caches import operations as base
-from kvconform.conformance.kit import Do, Examples, Family, Traffic, Variant
+from kvconform.conformance.kit import Bounds, Do, Examples, Family, Options, Search, Traffic, Variant, past_16_bits
+from kvconform.conformance.pools.host.layout import STORED_AXES
 from kvconform.conformance.tiers import host_stories, live, storage_stories, traffic
 from kvconform.conformance.tiers import operations as op
 from kvconform.conformance.tiers.components import TieredComponent
 from kvconform.conformance.tiers.story_steps import A, B, evict, match, poll, put, run, with_storage
 from kvconform.conformance.tiers.traffic import FIRST_RULES, small_config
+from kvconform.contract.tiers.configs import OPTIONS, POLICIES
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.scenario import Call, Case, Level, Scenario, Step
 
@@ -99,12 +101,28 @@ def _illegal() -> Iterator[Case]:
 
 
 _USUAL = Variant("standard", 30, page_size=4, layout="page_first_direct", layer_num=1)
+_OPTIONS = Options(
+    10, {"layer_num": 1}, page_size=(1, 4), layout=(*STORED_AXES,), kv_lora_rank=(None, 12), **POLICIES | OPTIONS
+)
 FAMILY = Family(
     [TIERED],
     [_stories, _illegal],
     [
-        Traffic(TIERED, traffic.draw, _VARIANTS, _USUAL),
+        Traffic(TIERED, traffic.draw, _VARIANTS, _USUAL, options=_OPTIONS),
+        Traffic(TIERED, traffic.draw_large, {}, large=past_16_bits(0, page_size=256)),
         Traffic(TIERED, partial(_live, live.Stress), _THREADS, kind="threads"),
         Traffic(TIERED, partial(_live, live.TwoRanks), _RANKS, kind="ranks"),
+    ],
+    [
+        Search(
+            TIERED,
+            traffic.space,
+            Bounds(2, 1),
+            Bounds(3, 4),
+            {
+                policy.replace("_", "-"): {"page_size": 4, "write_policy": policy}
+                for policy in ("write_through", "write_back")
+            },
+        )
     ],
 )

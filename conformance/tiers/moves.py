@@ -118,9 +118,16 @@ class Settle(Move, frozen=True):
 
     def play(self, session: Session) -> None:
         for _ in range(4):
-            session.call(op.WaitForTransfers())
-            session.call(op.CheckEvents())
+            FinishJobs().play(session)
         session.call(op.WaitForTransfers())
+
+
+class FinishJobs(Move, frozen=True):
+    """Lets the background jobs end, and polls once."""
+
+    def play(self, session: Session) -> None:
+        session.call(op.WaitForTransfers())
+        session.call(op.CheckEvents())
 
 
 class Drain(Move, frozen=True):

@@ -171,14 +171,8 @@ class WaitForTransfers(Operation, frozen=True):
         subject.wait_for_transfers()
 
 
-class Reset(Operation, frozen=True):
-    """Resets the cache, then clears its allocator."""
-
-    op, rule = "reset", rules.RESET
-
-    def run(self, subject: Harness, context: Context) -> None:
-        subject.reset()
-        subject.token_to_kv_pool_allocator.clear()
+class Reset(base.Reset, frozen=True):
+    rule = rules.RESET
 
 
 class AdvanceClock(Operation, frozen=True):

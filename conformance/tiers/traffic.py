@@ -1,16 +1,18 @@
 """Seeded traffic on pools that are too small for it, with jobs held, pages lost and another rank that lags."""
 
+from collections.abc import Hashable
 from random import Random
 from typing import Any
 
-from kvconform.conformance.kit import Do, Weights, weighted
+from kvconform.conformance.caches.observations import shape_of
+from kvconform.conformance.kit import SLOT_16, Do, Space, Weights, weighted
 from kvconform.conformance.tiers import moves
 from kvconform.conformance.tiers import operations as op
 from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.tiers import LANES
 from kvconform.contract.tiers.configs import OPTIONS, POLICIES, TieredConfig
 from kvconform.engine.component import Component
-from kvconform.engine.scenario import Move, Scenario
+from kvconform.engine.scenario import Move, Scenario, Session
 
 FIRST_RULES: dict[str, Any] = {name: values[1] for name, values in OPTIONS.items()}
 
@@ -113,6 +115,44 @@ def draw(component: Component, random: Random, length: int, any_config: bool = F
     weights = prompts.calls() | prompts.mishaps() | prompts.peer() | {moves.Restart: 0.1}
     steps = [*prompts.opening(), *prompts.draw(weights, length), Do(op.SetPeer({})), moves.Drain()]
     return Scenario(component, config, steps, fill=random.getrandbits(16))
+
+
+def draw_large(component: Component, random: Random, length: int, page_size: int) -> Scenario:
+    """A locked prompt takes the low slots of the device and of the host, so the traffic's lie past those."""
+    blocks = SLOT_16 // max(page_size, 4)
+    config = small_config(
+        page_size,
+        16 + blocks,
+        size=SLOT_16 + 10 * max(page_size, 4),
+        storage=False,
+        layer_num=1,
+        layout="page_first_direct",
+    )
+    first, second = Prompts(random, config).prompts[:2]
+    steps = [moves.Serve([2] * blocks, keep_lock=True), moves.Serve(*first), moves.Settle(), Do(op.Evict(config.size))]
+    return Scenario(component, config, [*steps, moves.Serve(*second), moves.Serve(*first, layers_read=1)], fill=0)
+
+
+def space(component: Component, **fields: Any) -> Space:
+    """Two prompts share a block, and the first starts in storage alone. Background jobs end only at a move."""
+    config = small_config(host_blocks=4, layer_num=1, layout="page_first_direct", **fields)
+    first, second = [0, 0], [0, 1]
+    stored = [moves.Serve(first), Do(op.Evict(config.size)), moves.Drain(), Do(op.Hold([*LANES]))]
+    steps = [
+        moves.Restart(),
+        moves.Serve(first, layers_read=1),
+        moves.Serve(second),
+        moves.Fetch(first),
+        moves.Progress(),
+    ]
+    steps += [moves.FinishJobs(), Do(op.Evict(config.size)), Do(op.EvictHost(config.host_size))]
+    return Space(component, config, steps, 0, state=_state, opening=stored, closing=[moves.Drain()])
+
+
+def _state(session: Session) -> Hashable:
+    waiting = (tuple(session.state[name].values()) for name in ("queues", "in_flight"))
+    counts = {name: value for name, value in session.state.items() if name != "storage_checksum"}
+    return shape_of(counts), *waiting, len(session.memory(moves.Holdings).prefetches)
 
 
 def _any_config(random: Random) -> dict[str, Any]:

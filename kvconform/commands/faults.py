@@ -16,6 +16,7 @@ from kvconform.backends import load_backend
 from kvconform.conformance.catalog import all_cases
 from kvconform.contract import BackendUnavailableError, rules
 from kvconform.engine.errors import UnsupportedError
+from kvconform.engine.plan import plan
 from kvconform.engine.runner import Run, run
 from kvconform.engine.scenario import LEVELS, Call, Case, Scenario
 from kvconform.faults import FAULTS
@@ -94,7 +95,7 @@ def hunt(fault: Fault, cases: Sequence[Case], seed: int) -> Row:
         if fault.rule == rules.IN_TIME.id:
             worker.seconds = HANG_SECONDS
         for case in cases:
-            if failed := _catch(fault, worker, _scenario(case, seed, fault.alone)):
+            if failed := _catch(fault, worker, case, seed):
                 assert failed.failure is not None
                 small = (
                     failed
@@ -115,11 +116,15 @@ def _is_near(fault: Fault, case: Case) -> bool:
     return _is_own(fault, case) and fault.near in case.id
 
 
-def _scenario(case: Case, seed: int, alone: bool) -> Scenario:
-    return replace(case.scenario(seed), order="any") if alone else case.scenario(seed)
+def _catch(fault: Fault, worker: Worker, case: Case, seed: int) -> Run | None:
+    with suppress(UnsupportedError):
+        for scenario in plan(case, seed, worker.facts.target()).scenarios:
+            if failed := _attempt(fault, worker, replace(scenario, order="any") if fault.alone else scenario):
+                return failed
+    return None
 
 
-def _catch(fault: Fault, worker: Worker, scenario: Scenario) -> Run | None:
+def _attempt(fault: Fault, worker: Worker, scenario: Scenario) -> Run | None:
     """A failure counts only if the same steps pass on the backend without the fault."""
     if fault.alone and any(isinstance(step, Call) and step.illegal for step in scenario.steps):
         return None

@@ -3,7 +3,9 @@
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvconform.engine.errors import BadInputError, Difference
@@ -14,6 +16,7 @@ GUARD = 64
 DATA_GUARD = 0x5A
 INDEX_GUARD = 1
 """A kernel that strays into a guard of indices reads a wrong slot, but not one outside any pool."""
+_CPU = torch.device("cpu")
 
 
 class IndexForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -26,7 +29,7 @@ class IndexForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_de
 class _Input(NamedTuple):
     view: Tensor
     memory: Tensor
-    original: Tensor
+    original: NDArray[Any]
 
 
 class Context:
@@ -51,19 +54,19 @@ class Context:
         return self._named[name]
 
     def slots(self, name: str, values: list[int]) -> Tensor:
-        return self._indices(name, values, getattr(torch, self._form.slot_dtype), self.device)
+        return self._indices(name, values, self._form.slot_dtype, self.device)
 
     def integers(self, name: str, values: list[int]) -> Tensor:
-        return self._indices(name, values, torch.int64, self.device)
+        return self._indices(name, values, "int64", self.device)
 
     def with_host_copy(self, name: str, values: list[int]) -> tuple[Tensor, Tensor]:
-        return self.integers(name, values), self._indices(f"{name}_cpu", values, torch.int64, torch.device("cpu"))
+        return self.integers(name, values), self._indices(f"{name}_cpu", values, "int64", _CPU)
 
     def data(self, name: str, record: TensorRecord) -> Tensor:
         content = record.tensor()
         strides = list(content.stride()) if record.strides is None else record.strides
         if record.alias_of is None:
-            view = self._place(name, bits(content), strides, DATA_GUARD, self.device)
+            view = self._place(name, bits(content), strides)
         else:
             shared = self._inputs.get(record.alias_of)
             if shared is None or span(record.shape, strides) > len(shared.memory) - 2 * GUARD:
@@ -75,9 +78,9 @@ class Context:
 
     def changed_input(self) -> Difference | None:
         for name, (view, memory, original) in self._inputs.items():
-            if torch.equal(now := memory.cpu(), original):
+            if (now := memory.cpu().numpy()).tobytes() == original.tobytes():
                 continue
-            at = int((now != original).nonzero()[0])
+            at = int(np.flatnonzero(now != original)[0])
             inside = (torch.arange(len(now)).as_strided(view.shape, view.stride(), GUARD) == at).nonzero()
             where = f"element {inside[0].tolist()}" if len(inside) else f"guard at offset {at - GUARD}"
             due, seen = (f"{int(side[at]) % 256**side.itemsize:#x}" for side in (original, now))
@@ -90,13 +93,22 @@ class Context:
             given.memory.zero_()
         self._inputs.clear()
 
-    def _indices(self, name: str, values: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self._place(name, torch.tensor(values, dtype=dtype), [self._form.stride], INDEX_GUARD, device)
+    def _indices(self, name: str, values: list[int], dtype: str, device: torch.device) -> Tensor:
+        """Nearly every call has some of these, so they are built in NumPy, which is several times as fast."""
+        stride = self._form.stride
+        original = np.full(span([len(values)], [stride]) + 2 * GUARD, INDEX_GUARD, dtype)
+        original[GUARD:-GUARD:stride] = values
+        return self._keep(name, original, [len(values)], [stride], device)
 
-    def _place(self, name: str, content: Tensor, strides: list[int], guard: int, device: torch.device) -> Tensor:
+    def _place(self, name: str, content: Tensor, strides: list[int]) -> Tensor:
         shape = list(content.shape)
-        original = torch.full((span(shape, strides) + 2 * GUARD,), guard, dtype=content.dtype)
+        original = torch.full((span(shape, strides) + 2 * GUARD,), DATA_GUARD, dtype=content.dtype)
         original.as_strided(shape, strides, GUARD).numpy()[...] = content.numpy()  # NumPy allows overlap.
-        memory = original.to(device, copy=True)
+        return self._keep(name, original.numpy(), shape, strides, self.device)
+
+    def _keep(
+        self, name: str, original: NDArray[Any], shape: list[int], strides: list[int], device: torch.device
+    ) -> Tensor:
+        memory = torch.from_numpy(original).to(device, copy=True)
         self._inputs[name] = _Input(memory.as_strided(shape, strides, GUARD), memory, original)
         return self._inputs[name].view

@@ -54,6 +54,7 @@ class Trial:
     scenario: Scenario
     target: Backend
     lacking: str | None = None
+    num_calls: int = 0
 
     def play(self, session: Session) -> None:
         try:
@@ -70,6 +71,7 @@ class _LimitedSession:
     def perform(self, call: Call) -> Value:
         if reason := self._trial.scenario.lacks(self._trial.target, call.operation):
             raise UnsupportedError(reason)
+        self._trial.num_calls += 1
         result = self._session.perform(call)
         self.state = self._session.state
         return result

@@ -36,7 +36,7 @@ FAULTS = [
     against("allocator.decode", "allocator.paged", "A decode never opens a page.",
         kernel__decode=lambda call: call[2].long() + 1),
     against("allocator.free", "allocator.token", "A free leaves out a slot.", free=lambda call: call(call[0][1:])),
-    against("allocator.group", "allocator.paged", "A group's end frees nothing.", _flush=skipped),
+    against("allocator.group", "allocator.paged", "A group's end frees nothing.", _apply_held_frees=skipped),
     against("allocator.mapping", "allocator.swa", "Mappings are never cleared.", clear_full_to_swa_mapping=skipped),
     against("allocator.merge", "allocator.paged", "A merge loses a page.",
         merge_and_sort_free=then(lambda call, _: call.subject.alloc(call.subject.page_size))),

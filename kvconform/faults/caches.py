@@ -1,6 +1,6 @@
 """Faults against the rules of the caches, the lifecycle and the tiers."""
 
-from kvconform.faults.fault import Call, against, alone, configured, first, gives, skipped
+from kvconform.faults.fault import Call, against, alone, configured, first, gives, near, skipped
 
 _RADIX, _TIERED = "cache.radix", "cache.tiered"
 
@@ -13,9 +13,10 @@ def _unprotects(call: Call) -> None:
 # fmt: off
 FAULTS = [
     against("cache.match", _RADIX, "A match leaves out its last node.", _usable=gives(lambda count: max(count - 1, 0))),
-    against("cache.insert", _RADIX, "An insert keeps the caller's duplicates.", _absorb=skipped),
+    against("cache.insert", _RADIX, "An insert keeps the caller's duplicates.", _insert_over=skipped),
     against("cache.evict", _RADIX, "The newest leaf goes first.", new=configured(eviction_policy="mru")),
     against("cache.lock", _RADIX, "An unlock does nothing.", dec_lock_ref=skipped),
+    near("/search/", against("cache.reset", _RADIX, "A reset forgets nothing.", reset=skipped)),
     against("cache.free-order", _RADIX, "An eviction frees page by page.",
         _free_node=lambda call: [*map(call.subject.token_to_kv_pool_allocator.free, call[0].pages.split(1))]),
     alone("cache.evicts-enough", _RADIX, "An eviction stops at half.",

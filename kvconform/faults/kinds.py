@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvconform.engine.tensors import bits
-from kvconform.faults.fault import Call, Fault, first, keeps, kind, skipped, then
+from kvconform.faults.fault import Call, Fault, first, keeps, kind, near, skipped, then
 
 
 def _reads_the_free_list(call: Call) -> None:
@@ -52,6 +52,21 @@ def _window_free_waits_for_the_group(call: Call) -> None:
         vars(call.subject).setdefault("late", []).append(call[0].clone())
     else:
         call()
+
+
+def _keeps_the_queue(call: Call) -> None:
+    queue = [*call.subject._held_slots]
+    call()
+    call.subject._held_slots += queue
+
+
+def _maps_only_the_tail(call: Call) -> Any:
+    mapping = call.subject.full_to_swa_index_mapping
+    old = mapping.clone()
+    if (slots := call()) is not None:
+        head = slots[: len(slots) - call[6]]
+        mapping[head] = old[head]
+    return slots
 
 
 def _frees_late(call: Call, _: None) -> None:
@@ -240,5 +255,9 @@ FAULTS = [
         release_kv_cache=first(_forgets_the_copy)),
     kind("unused-entry-freed", "pool.hybrid_req_to_token", "Tracking places that hold -1 are freed.",
         free_mamba_cache=_frees_unused_places),
+    near("/search/", kind("group-closed-twice", "allocator.token", "A group's end leaves its queue filled.",
+        free_group_end=_keeps_the_queue, free_group_begin=first(lambda call: call.subject._held_slots.clear()))),
+    near("/search/", kind("tail-keeps-old-mapping", "allocator.swa", "A tail allocation leaves its other slots mapped.",
+        alloc_extend_swa_tail=_maps_only_the_tail)),
 ]
 # fmt: on

@@ -67,7 +67,7 @@ FAULTS = [
     against("tiers.content", _TIERED, "A load copies layer 0 only.",
         host_pool__load_to_device_per_layer=lambda call: None if call[3] else call()),
     against("tiers.ranks-agree", _TIERED, "A rank takes its own value for the minimum.",
-        _least=lambda call: min(call.kwargs.values())),
+        _agree=lambda call: min(call.kwargs.values())),
     near("ranks/skipped", against("tiers.skipped-collective", _TIERED, "No collective is ever entered.",
         new=then(_agrees_with_nobody))),
     near("threads/", against("tiers.threads", _TIERED, "On real threads, a load copies nothing.",

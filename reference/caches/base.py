@@ -50,7 +50,7 @@ class Cache(ABC):
         self.reset()
 
     def reset(self) -> None:
-        """Forgets every lock. Rules: cache.lock."""
+        """Forgets every lock. Rules: cache.reset."""
         self.held_locks: list[Lock] = []
 
     def is_chunk_cache(self) -> bool:

@@ -25,7 +25,7 @@ class MambaRadixCache(RadixCache):
         self.mamba_allocator = create(config.mamba_allocator()) if table is None else table.mamba_allocator
 
     def reset(self) -> None:
-        """Forgets every node, lock and state, and frees nothing. Rules: cache.sizes."""
+        """Forgets every node, lock and state, and frees nothing. Rules: cache.reset."""
         super().reset()
         self.with_state: list[Node] = []
         """The nodes that have a state, in the order in which states are evicted: least recently used first."""

@@ -41,7 +41,7 @@ class RadixCache(TreeCache):
     node_type = Node
 
     def reset(self) -> None:
-        """Forgets every node and lock, and frees nothing. Rules: cache.sizes."""
+        """Forgets every node and lock, and frees nothing. Rules: cache.reset."""
         super().reset()
         self._stamps = itertools.count(1)
         self.root = self.node_type(None, (None, None), 0, [], [], priority=-sys.maxsize, created=0, used=0)

@@ -21,7 +21,7 @@ class SwaRadixCache(RadixCache):
         self.window = config.sliding_window_size
 
     def reset(self) -> None:
-        """Forgets every node and lock, and frees nothing. Rules: cache.sizes."""
+        """Forgets every node and lock, and frees nothing. Rules: cache.reset."""
         super().reset()
         self.live: list[Node] = []
         """The live nodes, in the order in which they lose their window slots. No eviction policy changes it."""

@@ -76,15 +76,17 @@ def _backend(name: str) -> Any:
 
 def _broken_rule(backend: str, case: str) -> str | None:
     from kvconform.engine.errors import UnsupportedError
+    from kvconform.engine.plan import plan
     from kvconform.engine.runner import run
     from kvconform.reference.backend import REFERENCE
+    from kvconform.worker.facts import facts_of
 
     candidate = _backend(backend)
     if case.partition("/")[0] in candidate.factories:
-        scenario = _cases()[case].scenario(0)
         with contextlib.suppress(UnsupportedError):
-            if not scenario.unsupported(candidate) and (failure := run(scenario, REFERENCE, candidate).failure):
-                return failure.rule.id
+            for scenario in plan(_cases()[case], 0, facts_of(candidate).target()).scenarios:
+                if not scenario.unsupported(candidate) and (failure := run(scenario, REFERENCE, candidate).failure):
+                    return failure.rule.id
     return None
 
 

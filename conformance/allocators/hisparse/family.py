@@ -1,16 +1,17 @@
 """The HiSparse allocators of DSA and DeepSeek-V4: their traffic, sweeps and illegal calls."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import product
 from random import Random
 from typing import Any, get_args
 
-from kvconform.conformance.allocators import illegal, moves, window_moves
+from kvconform.conformance.allocators import illegal, moves, search, window_moves
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.hisparse import operations as hisparse
 from kvconform.conformance.allocators.hisparse import stories
 from kvconform.conformance.allocators.hisparse.components import DSA, DSV4
 from kvconform.conformance.allocators.hisparse.moves import (
+    Buffers,
     Drain,
     LookUp,
     Offload,
@@ -22,12 +23,26 @@ from kvconform.conformance.allocators.hisparse.moves import (
     TakeBuffer,
 )
 from kvconform.conformance.allocators.stories import extend
-from kvconform.conformance.allocators.traffic import USUAL, Requests, variants
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant, Weights, step, weighted
+from kvconform.conformance.allocators.traffic import USUAL, Requests, past, variants
+from kvconform.conformance.kit import (
+    SLOT_16,
+    Bounds,
+    Examples,
+    Family,
+    Options,
+    Search,
+    Space,
+    Traffic,
+    Variant,
+    Weights,
+    past_16_bits,
+    step,
+    weighted,
+)
 from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
 from kvconform.contract.configs import ExtendingConfig, MergeRule
 from kvconform.engine.component import Component, Operation
-from kvconform.engine.scenario import Case, Level, Scenario, Step
+from kvconform.engine.scenario import Case, Level, Scenario, Session, Step
 
 Sweep = tuple[ExtendingConfig, list[Step]]
 
@@ -40,7 +55,8 @@ def _config(component: Component, device_pages: int, page_size: int, **fields: A
     return HiSparseDsv4Config(size=3 * size, size_swa=2 * size, page_size=page_size, size_hisparse=size // 4, **fields)
 
 
-def _draw(component: Component, random: Random, length: int, page_size: int, **fields: Any) -> Scenario:
+def _draw(component: Component, random: Random, length: int, page_size: int, taken: int = 0, **fields: Any) -> Scenario:
+    """The traffic starts once a prompt of `taken` tokens is on the device, so its own slots lie past those."""
     requests = Requests(random, page_size, num_requests := random.randint(2, 6))
     request, tokens, batch = requests.request, requests.length, requests.batch
 
@@ -68,8 +84,19 @@ def _draw(component: Component, random: Random, length: int, page_size: int, **f
         }
     elif page_size == 1:
         weights[lambda: moves.Reserve(request(), random.randrange(8))] = 4
-    config = _config(component, num_requests * random.randint(3, 5), page_size, **fields)
-    return Scenario(component, config, [*weighted(random, weights, length), Drain()])
+    config = _config(component, num_requests * random.randint(3, 5) + taken // page_size, page_size, **fields)
+    steps = weighted(random, weights, length)
+    return Scenario(component, config, [*past(Prefill([(-1, taken)]), steps)] if taken else [*steps, Drain()])
+
+
+def _space(component: Component, page_size: int, **fields: Any) -> Space:
+    growing = [Prefill([(0, page_size + 1)]), TakeBuffer(0, 1), moves.decode([0])]
+    steps = [Reset(), *growing, ReturnBuffer(0), Offload(0), Release(0), moves.BeginGroup(), moves.EndGroup()]
+
+    def state(session: Session) -> Hashable:
+        return search.state(session), bool(session.memory(Buffers)[0])
+
+    return Space(component, _config(component, 2, page_size, **fields), steps, state=state, closing=[Drain()])
 
 
 def _lives(component: Component, page_size: int, lengths: range) -> Sweep:
@@ -179,5 +206,28 @@ def _variants(*page_sizes: int) -> dict[str, Variant]:
 FAMILY = Family(
     [DSA, DSV4],
     [stories.cases, _sweeps, _illegal],
-    [Traffic(DSA, _draw, _variants(1, 2, 16, 256), USUAL), Traffic(DSV4, _draw, _variants(4, 8, 16, 256), USUAL)],
+    [
+        Traffic(
+            component,
+            _draw,
+            _variants(*sizes),
+            USUAL,
+            options=Options(10, page_size=sizes[::2]),
+            large=past_16_bits(12, page_size=256, taken=taken),
+        )
+        for component, sizes, taken in ((DSA, (1, 2, 16, 256), SLOT_16), (DSV4, (4, 8, 16, 256), 4 * SLOT_16))
+    ],
+    [
+        Search(
+            component,
+            _space,
+            Bounds(2, 2),
+            Bounds(4, 6),
+            {
+                f"page{size}": {"page_size": size},
+                f"page{size}-page-starts": {"page_size": size, "free_rule": "page_start"},
+            },
+        )
+        for component, size in ((DSA, 2), (DSV4, 8))
+    ],
 )

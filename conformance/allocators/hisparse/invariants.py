@@ -9,7 +9,7 @@ from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators import rules
 from kvconform.conformance.allocators.hisparse import operations as hisparse
 from kvconform.conformance.allocators.invariants import PlainInvariants, SwaInvariants, slots_of
-from kvconform.conformance.allocators.ledger import Ledger, Span
+from kvconform.conformance.allocators.ledger import Ledger, Numbers, Span
 from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import BrokenRuleError, expect
@@ -54,10 +54,10 @@ class _DeviceInvariants(PlainInvariants):
     def fits(self, operation: Operation, spans: list[Span]) -> bool:
         return super().fits(operation, spans) and self.device.fits(self._on_device(operation, spans))
 
-    def allocate(self, operation: Operation, spans: list[Span], slots: list[int], before: State, after: State) -> None:
+    def allocate(self, operation: Operation, spans: list[Span], slots: Numbers, before: State, after: State) -> None:
         super().allocate(operation, spans, slots, before, after)
         if device_spans := self._on_device(operation, spans):
-            keys = hisparse.keys_of(slots, self._ratio)
+            keys = hisparse.keys_of([*map(int, slots)], self._ratio)
             self._mapping[keys] = peers = after["hisparse_mapping"].tensor[keys]
             self.device.hand_out(device_spans, peers.tolist())
 
@@ -83,7 +83,7 @@ class _DeviceInvariants(PlainInvariants):
 
     def end_group(self, before: State) -> None:
         super().end_group(before)
-        self.pool.held.clear()
+        self.pool.release_held()
         self._unmap_freed()
 
     def _unmap_freed(self) -> None:
@@ -104,7 +104,7 @@ class _DeviceInvariants(PlainInvariants):
             expect(rules.HISPARSE_NEWEST, f"buffer place {kept}", own[-1], buffer[kept])
         expect(rules.HISPARSE_BUFFER, "the row's first slots", own[:kept], buffer[:kept])
         self.device.give_back(own, hold=False)
-        self.device.own({slot // page_size for slot in buffer})
+        self.device.own([*{slot // page_size for slot in buffer}])
 
 
 class DsaInvariants(_DeviceInvariants):

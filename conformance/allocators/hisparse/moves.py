@@ -11,7 +11,7 @@ from kvconform.conformance.allocators.window_moves import FinishSideBySide
 from kvconform.engine.scenario import Move, Session
 
 
-class _Buffers(defaultdict[int, list[int]]):
+class Buffers(defaultdict[int, list[int]]):
     def __init__(self) -> None:
         super().__init__(list)
 
@@ -45,7 +45,7 @@ class TakeBuffer(Move, frozen=True):
     def play(self, session: Session) -> None:
         row, page_size = rows_of(session)[self.request], _device_page_size(session)
         peers = [peer for peer in _peers(session, row) if peer > 0]
-        size, buffers = max(self.num_pages, 1) * page_size, session.memory(_Buffers)
+        size, buffers = max(self.num_pages, 1) * page_size, session.memory(Buffers)
         fits = size - len(peers) - -len(peers) % page_size <= session.state["hisparse_available_size"]
         if fits and not buffers[self.request] and all((peer - at) % page_size == 0 for at, peer in enumerate(peers)):
             operation = hisparse.AllocBuffer(keys_of(row, ratio_of(session.config)), size)
@@ -58,7 +58,7 @@ class ReturnBuffer(Move, frozen=True):
     """With the 0 and -1 that stand for unused places."""
 
     def play(self, session: Session) -> None:
-        session.call(hisparse.FreeBuffer([0, -1] * self.padded + session.memory(_Buffers).pop(self.request, [])))
+        session.call(hisparse.FreeBuffer([0, -1] * self.padded + session.memory(Buffers).pop(self.request, [])))
 
 
 class Offload(Move, frozen=True):
@@ -104,7 +104,7 @@ class LookUp(Move, frozen=True):
 class Reset(moves.Reset, frozen=True):
     def play(self, session: Session) -> None:
         super().play(session)
-        session.memory(_Buffers).clear()
+        session.memory(Buffers).clear()
 
 
 class Drain(Move, frozen=True):

@@ -6,15 +6,28 @@ from itertools import product
 from random import Random
 from typing import Any
 
-from kvconform.conformance.allocators import illegal, moves, sweeps
+from kvconform.conformance.allocators import illegal, moves, search, sweeps
 from kvconform.conformance.allocators import operations as op
-from kvconform.conformance.allocators.traffic import Requests, variants
+from kvconform.conformance.allocators.traffic import Requests, past, variants
 from kvconform.conformance.allocators.unified import operations as unified
 from kvconform.conformance.allocators.unified import stories
 from kvconform.conformance.allocators.unified.components import UNIFIED
 from kvconform.conformance.allocators.unified.moves import Drain, Flush, HandOver, LookUp, Slide
 from kvconform.conformance.allocators.window_moves import FinishSideBySide
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant, step, weighted
+from kvconform.conformance.kit import (
+    SLOT_16,
+    Bounds,
+    Examples,
+    Family,
+    Options,
+    Search,
+    Space,
+    Traffic,
+    Variant,
+    past_16_bits,
+    step,
+    weighted,
+)
 from kvconform.contract.allocators.unified import UnifiedSwaConfig
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.scenario import Case, Level, Move, Scenario
@@ -28,7 +41,7 @@ def _config(num_pages: int, page_size: int, **fields: Any) -> UnifiedSwaConfig:
     return UnifiedSwaConfig(**usual | fields)
 
 
-def _draw(component: Component, random: Random, length: int, page_size: int, **fields: Any) -> Scenario:
+def _draw(component: Component, random: Random, length: int, page_size: int, taken: int = 0, **fields: Any) -> Scenario:
     requests = Requests(random, page_size, num_requests := random.randint(2, 8))
     request, tokens = requests.request, requests.length
     weights = requests.weights() | {
@@ -40,9 +53,17 @@ def _draw(component: Component, random: Random, length: int, page_size: int, **f
         Flush: 2,
     }
     drawn = {"full_layers": random.randint(1, 5), "swa_layers": random.randint(1, 5)}
-    num_pages = num_requests * random.randint(2, 5)
+    num_pages = num_requests * random.randint(2, 5) + taken // page_size
     config = _config(num_pages, page_size, **drawn | {"layer_bytes": random.choice([1, 2, 3, 8])} | fields)
-    return Scenario(component, config, [*weighted(random, weights, length), Drain()], random.randrange(1000))
+    steps = weighted(random, weights, length)
+    steps = past(moves.Grow([(-1, taken)]), steps) if taken else steps
+    return Scenario(component, config, [*steps, Drain()], random.randrange(1000))
+
+
+def _space(component: Component, page_size: int, **fields: Any) -> Space:
+    """Request 1 holds a page behind those of request 0, so a free leaves a hole."""
+    steps = [*search.moves_of_a_row(page_size), Slide(0, 0, page_size), moves.Reserve(1, 1), Flush()]
+    return Space(component, _config(3, page_size, **fields), steps, 0, state=search.state, closing=[Drain()])
 
 
 def _every_hole_pattern(name: str, level: Level, num_pages: int, lazy: bool) -> Case:
@@ -107,5 +128,23 @@ _USUAL = Variant("standard", 40, page_size=16, lazy_compaction=False)
 FAMILY = Family(
     [UNIFIED],
     [stories.cases, _sweeps, _illegal],
-    [Traffic(UNIFIED, _draw, variants((1, 2, 16, 256), "lazy_compaction", "lazy"), _USUAL)],
+    [
+        Traffic(
+            UNIFIED,
+            _draw,
+            variants((1, 2, 16, 256), "lazy_compaction", "lazy"),
+            _USUAL,
+            options=Options(10, page_size=(1, 4)),
+            large=past_16_bits(12, page_size=256, taken=SLOT_16),
+        )
+    ],
+    [
+        Search(
+            UNIFIED,
+            _space,
+            Bounds(2, 2),
+            Bounds(3, 5),
+            {"page2-lazy": {"page_size": 2}, "page2": {"page_size": 2, "lazy_compaction": False}},
+        )
+    ],
 )

@@ -6,7 +6,7 @@ import torch
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators import rules
 from kvconform.conformance.allocators.invariants import PlainInvariants, slots_of
-from kvconform.conformance.allocators.ledger import Span
+from kvconform.conformance.allocators.ledger import Ledger, Span
 from kvconform.conformance.allocators.unified import operations as unified
 from kvconform.conformance.allocators.unified.layout import SideLayout, sides
 from kvconform.contract.allocators.unified import UnifiedSwaConfig
@@ -22,16 +22,16 @@ class UnifiedInvariants(PlainInvariants):
         super().__init__(config)
         self._config = config
         self._full, self._window = sides(config)
-        self.pool.capacity = self._full.pages[0]
+        self.pool = Ledger("pool", self._full.pages[0] * config.page_size, config.page_size)
         self.ledgers = {}  # No available size counts the free virtual pages.
         self._with_window: set[int] = set()
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
-        owned_before = self.pool.owned | self.pool.held
+        owned_before = self.pool.in_use()
         super().check(operation, name, result, before, after)
         if isinstance(operation, op.Clear):
             self.pool.clear()
-        in_use = self.pool.owned | self.pool.held
+        in_use = self.pool.in_use()
         self._with_window = (self._with_window & in_use) | (in_use - owned_before)
         old = [_bindings(before, side) for side in (self._full, self._window)]
         if isinstance(operation, unified.Transfer):
@@ -53,7 +53,7 @@ class UnifiedInvariants(PlainInvariants):
     def fits(self, operation: Operation, spans: list[Span]) -> bool:
         """Only a lack of room that no compaction can mend is a reason to refuse."""
         count = self.pool.pages_for(spans)
-        full, window = len(self.pool.owned | self.pool.held) + count, len(self._with_window) + count
+        full, window = len(self.pool.in_use()) + count, len(self._with_window) + count
         if count and (full > len(self._full.pages) or window > len(self._window.pages)):
             return False
         return not count or (
@@ -69,7 +69,7 @@ class UnifiedInvariants(PlainInvariants):
 
     def end_group(self, before: State) -> None:
         super().end_group(before)
-        self.pool.held.clear()
+        self.pool.release_held()
 
     def _pages(self, slots: list[int]) -> list[int]:
         return list(dict.fromkeys(slot // self.pool.page_size for slot in slots))

@@ -5,7 +5,8 @@ from functools import partial
 from random import Random
 from typing import Any, get_args
 
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant
+from kvconform.conformance.kit import Do, Examples, Family, Options, Traffic, Variant, past_16_bits, past_32_bits
+from kvconform.conformance.pools import moves as pool_moves
 from kvconform.conformance.pools.host import layout, stories
 from kvconform.conformance.pools.host import operations as op
 from kvconform.conformance.pools.host.components import HOST_MHA, HOST_MLA
@@ -124,6 +125,26 @@ def _draw(component: Component, random: Random, rounds: int, **fields: Any) -> S
     return Scenario(component, _config(component, random, **fields), [offload(), *drawn, Drain()], number())
 
 
+def _at_the_end(component: Component, random: Random, _: int, size: int, host_size: int, **fields: Any) -> Scenario:
+    """Only the last pages of the host are free, and the last pages of the device move to them and back."""
+    config = _config(component, random, size=size, host_size=host_size, **fields)
+    steps = [Do(op.Alloc(host_size - 4 * config.page_size)), Offload([-1, -3]), Swap(-3, -1), Reload(0, -2), Release(0)]
+    return Scenario(component, config, [*steps, Offload([-2, -4, -1]), Reload(0, -1), Drain()], fill=0)
+
+
+def _large(component: Component, layouts: tuple[str, ...]) -> dict[str, Variant]:
+    """A huge pool on each side in turn keeps the memory of a run under 10 GiB."""
+    wide, rest = ("kv_lora_rank", {"qk_rope_head_dim": 2}) if component is HOST_MLA else ("head_dim", {"head_num": 1})
+    made: dict[str, Variant] = {}
+    for order in layouts:
+        fields: dict[str, Any] = {"page_size": 16, "dtype": "bfloat16", "layer_num": 1, "layout": order, **rest}
+        made |= past_16_bits(0, order, size=pool_moves.LARGE, host_size=pool_moves.LARGE, **fields | {wide: 2})
+        fields |= {wide: 2048} | ({"v_head_dim": 2} if component is HOST_MHA else {})
+        made |= past_32_bits(0, f"{order}-host", size=1024, host_size=pool_moves.HUGE, **fields)
+        made |= past_32_bits(0, f"{order}-device", size=pool_moves.HUGE, host_size=1024, **fields)
+    return made
+
+
 def _single_slots(component: Component, random: Random, length: int, **fields: Any) -> Scenario:
     pairs = [(-1, 0), (0, -1), *((random.randrange(99), random.randrange(99)) for _ in range(length))]
     return Scenario(component, _config(component, random, **fields), [Scatter(pairs, 1)], fill=0)
@@ -162,7 +183,10 @@ def _traffic(component: Component, layouts: tuple[str, ...]) -> Iterator[Traffic
             variants[f"{order}-{dtype}-page{page_size}-long"] = variant("deep", 12, dtype=dtype, page_size=page_size)
         if order in ("layer_first", "page_first", "page_head"):  # SGLang moves the others by whole pages only.
             single[f"{order}-single-slots"] = variant("standard", 11, dtype="float16", page_size=4)
-    yield Traffic(component, _draw, variants, variants["page_first_direct-bfloat16-page4"])
+    yield Traffic(
+        component, _draw, variants, variants["page_first_direct-bfloat16-page4"], options=Options(1, page_size=(1, 4))
+    )
+    yield Traffic(component, _at_the_end, {}, large=_large(component, layouts))
     yield Traffic(component, _single_slots, single, kind="sweep")
 
 

@@ -1,9 +1,13 @@
 """The hybrid table as the engine sees it."""
 
 import math
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from kvconform.conformance.pools import rules
+from kvconform.conformance.pools.fields import OBSERVED_SLOTS, Content
 from kvconform.conformance.pools.hybrid_table import operations as op
 from kvconform.conformance.pools.hybrid_table.invariants import HybridInvariants
 from kvconform.conformance.pools.req_to_token.components import TableComponent
@@ -15,7 +19,7 @@ from kvconform.engine.errors import BadInputError
 from kvconform.engine.tensors import pattern
 from kvconform.engine.values import Data, Indices
 
-MAX_STATE_SLOTS = 1 << 16
+MAX_STATE_SLOTS = 1 << 17
 MAX_STATE_ELEMENTS = 1 << 24
 MAX_CONVOLUTIONS = 16
 
@@ -35,7 +39,7 @@ class HybridComponent(TableComponent):
 
     def fill(self, subject: Any, config: Any, seed: int) -> None:
         super().fill(subject, config, seed)
-        for name, tensor in op.named(subject.mamba_pool.mamba_cache).items():
+        for name, tensor in _observed_states(subject, config).items():
             tensor.copy_(pattern(f"{seed} {name}", tensor.dtype, tuple(tensor.shape)))
 
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
@@ -47,8 +51,9 @@ class HybridComponent(TableComponent):
         if config.enable_mamba_extra_buffer:
             tracks = subject.req_index_to_mamba_ping_pong_track_buffer_mapping.to("cpu", copy=True)
             state["track_slots"] = Data(tracks, "row {}, place {}".format)
-        for name, tensor in op.named(subject.mamba_pool.mamba_cache).items():
-            state[name] = Data(tensor.to("cpu", copy=True), _place_in_state)
+        for name, tensor in _observed_states(subject, config).items():
+            first = config.mamba_size + 1 - tensor.shape[1]
+            state[name] = Content(tensor.to("cpu", copy=True), partial(_place_in_state, first), first)
         return state
 
     def invariants(self, config: Any) -> Invariants:
@@ -62,8 +67,14 @@ class HybridComponent(TableComponent):
         return super().blame(config, operation, observation, index)
 
 
-def _place_in_state(layer: int, slot: int, *element: int) -> str:
-    return f"Mamba layer {layer}, slot {slot}, element {list(element)}"
+def _observed_states(subject: Any, config: Any) -> dict[str, Tensor]:
+    """Of a pool that is past the limit for a trace, only the last slots are observed."""
+    first = max(config.mamba_size - OBSERVED_SLOTS, 0) if config.mamba_size > MAX_STATE_SLOTS else 0
+    return {name: tensor[:, first:] for name, tensor in op.named(subject.mamba_pool.mamba_cache).items()}
+
+
+def _place_in_state(first_slot: int, layer: int, at: int, *element: int) -> str:
+    return f"Mamba layer {layer}, slot {first_slot + at}, element {list(element)}"
 
 
 HYBRID = HybridComponent(HybridReqToTokenConfig, op.TABLE)

@@ -6,18 +6,34 @@ from itertools import product
 from random import Random
 from typing import Any
 
-from kvconform.conformance.allocators.mamba import ToggleReserve
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant, Weights, weighted
+from kvconform.conformance.allocators.mamba import BeginReserve, EndReserve, ToggleReserve
+from kvconform.conformance.kit import (
+    SLOT_16,
+    Bounds,
+    Do,
+    Examples,
+    Family,
+    Options,
+    Search,
+    Space,
+    Traffic,
+    Variant,
+    Weights,
+    past_16_bits,
+    past_32_bits,
+    weighted,
+)
 from kvconform.conformance.pools.hybrid_table import moves, stories
 from kvconform.conformance.pools.hybrid_table import operations as op
 from kvconform.conformance.pools.hybrid_table.components import HYBRID
+from kvconform.conformance.pools.moves import HUGE
 from kvconform.conformance.pools.req_to_token import moves as table_moves
 from kvconform.conformance.pools.req_to_token import operations as table
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.scenario import Call, Case, Move, Scenario, Step
 
-_TRACKED = {"enable_mamba_extra_buffer": True}
+_TRACKED: dict[str, Any] = {"enable_mamba_extra_buffer": True}
 _LAZY = _TRACKED | {"enable_mamba_extra_buffer_lazy": True}
 _MODES: dict[str, dict[str, Any]] = {
     "untracked": {},
@@ -70,6 +86,43 @@ def _draw(component: Component, random: Random, length: int, **fields: Any) -> S
     return Scenario(component, config, [*weighted(random, weights, length), moves.Drain()], random.randrange(1000))
 
 
+def _at_the_end(component: Component, random: Random, _: int, mamba_size: int, temporal_shape: tuple[int]) -> Scenario:
+    """Only the last states are free. A request takes some, and the last states are copied and cleared."""
+    config = HybridReqToTokenConfig(
+        size=1, max_context_len=1, mamba_size=mamba_size, temporal_shape=temporal_shape, **_TRACKED
+    )
+    steps = [
+        Do(op.MambaAlloc(mamba_size - 9)),
+        moves.Admit([0]),
+        moves.Donate(0),
+        moves.Finish(0, keep=0),
+        moves.Admit([1]),
+    ]
+    steps += [moves.Overwrite(5, random.randrange(99), *how) for how in ((False, False), (True, False), (False, True))]
+    return Scenario(component, config, [*steps, moves.Drain()], fill=0)
+
+
+def _space(component: Component, **fields: Any) -> Space:
+    """Requests are alike, so request 1 only has to take a row."""
+    steps = [
+        moves.Reset(),
+        moves.Admit([0]),
+        moves.Finish(0),
+        moves.Finish(0, keep=0),
+        moves.Finish(0, keeps_states=True),
+    ]
+    steps += [
+        moves.Admit([1]),
+        moves.Donate(0),
+        moves.ToggleSecondTrack(0),
+        moves.Evict(1),
+        BeginReserve(1),
+        EndReserve(),
+    ]
+    config = HybridReqToTokenConfig(size=2, max_context_len=1, mamba_size=5, **fields)
+    return Space(component, config, steps, 0, state=moves.holders, closing=[moves.Drain()])
+
+
 def _illegal() -> Iterator[Case]:
     # Request a has row 2 and slots 1, 2 and 3. Request b has nothing. The caller has slot 4.
     start = [*(Call(op.NewRequest(), name=name) for name in "ab"), Call(op.Admit(["a"])), Call(op.MambaAlloc(1))]
@@ -96,4 +149,23 @@ def _illegal() -> Iterator[Case]:
 
 _VARIANTS = {name: Variant("smoke" if name == "lazy" else "standard", 50, **mode) for name, mode in _MODES.items()}
 _VARIANTS |= {f"{name}-long": Variant("deep", 1000, **mode) for name, mode in _MODES.items()}
-FAMILY = Family([HYBRID], [stories.cases, _sweeps, _illegal], [Traffic(HYBRID, _draw, _VARIANTS, _VARIANTS["tracked"])])
+_LARGE = past_16_bits(0, mamba_size=SLOT_16 + 1024, temporal_shape=(1,)) | past_32_bits(
+    0, mamba_size=HUGE, temporal_shape=(1024,)
+)
+FAMILY = Family(
+    [HYBRID],
+    [stories.cases, _sweeps, _illegal],
+    [
+        Traffic(HYBRID, _draw, _VARIANTS, _VARIANTS["tracked"], options=Options(10)),
+        Traffic(HYBRID, _at_the_end, {}, large=_LARGE),
+    ],
+    [
+        Search(
+            HYBRID,
+            _space,
+            Bounds(2, 2),
+            Bounds(4, 6),
+            {name: _MODES[name] for name in ("lazy", "tracked", "untracked")},
+        )
+    ],
+)

@@ -81,10 +81,10 @@ class HybridInvariants:
 
 def _check_states(operation: Operation, before: State, after: State) -> None:
     for name in (name for name in after if name.startswith(("conv", "temporal"))):
-        due = before[name].tensor.clone()
+        due, places = before[name].tensor.clone(), before[name].places
         if isinstance(operation, op.ClearStates):
-            due[:, operation.indices] = 0
+            due[:, places(operation.indices)] = 0
         elif isinstance(operation, op.CopyStates):
-            due[:, operation.dst] = due[:, operation.src]
+            due[:, places(operation.dst)] = due[:, places(operation.src)]
         if found := difference(replace(after[name], tensor=due), after[name]):
             raise BrokenRuleError(rules.MAMBA_STATES, within(name, found))

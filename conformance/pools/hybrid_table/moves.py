@@ -1,9 +1,11 @@
 """What a scheduler and a cache do with Mamba slots."""
 
+from collections.abc import Hashable
 from random import Random
 
 from kvconform.conformance.allocators import mamba, moves
 from kvconform.conformance.pools.hybrid_table import operations as op
+from kvconform.conformance.pools.moves import used_slots
 from kvconform.conformance.pools.req_to_token import operations as table
 from kvconform.engine.scenario import Move, Session
 
@@ -14,6 +16,22 @@ class _Caller:
         """What `read_req` last gave for each."""
         self.cached: list[int] = []
         """Slots that no request has."""
+
+
+def holders(session: Session) -> Hashable:
+    """Slots are alike, so for a search a state is what each request has, and how many slots are cached or free."""
+    caller = session.memory(_Caller)
+    held = {
+        (name, bool(each["row"]), each["next_track"], _tracks(session, name).count(-1))
+        for name, each in caller.requests.items()
+        if each["mamba_slot"]
+    }
+    return (
+        frozenset(held),
+        len(caller.cached),
+        session.state["mamba_available_size"],
+        session.memory(moves.Caller).in_group,
+    )
 
 
 class Reset(Move, frozen=True):
@@ -143,8 +161,8 @@ class Overwrite(Move, frozen=True):
     clear: bool = False
 
     def play(self, session: Session) -> None:
-        random, size = Random(self.seed), session.config.mamba_size
-        targets = random.sample(range(1, size + 1), min(self.count, size))
-        others = [slot for slot in range(size + 1) if self.through_host or slot not in targets]
+        random, used = Random(self.seed), used_slots(session.config.mamba_size + 1)
+        targets = random.sample(used[1:], min(self.count, len(used) - 1))
+        others = [slot for slot in used if self.through_host or slot not in targets]
         copy = op.CopyThroughHost if self.through_host else op.CopyStates
         session.call(op.ClearStates(targets) if self.clear else copy(random.choices(others, k=len(targets)), targets))

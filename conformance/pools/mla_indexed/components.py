@@ -32,9 +32,10 @@ class IndexedComponent(KvPoolComponent):
 
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
         state, views = dict(super().observe(subject, config, backend)), op.index_views(subject, config)
-        content = torch.stack([layout.as_rows(view, config) for view in views]).view(views[0].dtype)
+        slots = slice(layout.first_observed(config) - 1, None)
+        content = torch.stack([layout.as_rows(view, config, slots) for view in views]).view(views[0].dtype)
         state["index_k"] = replace(state["kv"], tensor=content[:, 1:])
-        if backend.keeps_padding_slot:
+        if "kv_padding" in state:
             state["index_k_padding"] = replace(state["kv_padding"], tensor=content[:, :1])
         return state
 
@@ -45,11 +46,12 @@ class IndexedComponent(KvPoolComponent):
         if observation != "index_k" or not index:
             return super().blame(config, operation, observation, index)
         layer, at, _, element = index
+        slot = at + layout.first_observed(config)
         match operation:
-            case op.SetIndexK(layer_id, loc, rows) if layer_id == config.start_layer + layer and at + 1 in loc:
+            case op.SetIndexK(layer_id, loc, rows) if layer_id == config.start_layer + layer and slot in loc:
                 if rows.dtype == config.dtype:
                     return rules.INDEX_K
-                value = rows.tensor().flatten(1)[loc.index(at + 1), element]
+                value = rows.tensor().flatten(1)[loc.index(slot), element]
                 return casts.rule_of(value, getattr(torch, config.dtype), None)
             case pool_op.Write():
                 return rules.STRAY_WRITE

@@ -6,9 +6,9 @@ from typing import Any, get_args
 
 import torch
 
-from kvconform.conformance.kit import Family, Traffic, Variant
+from kvconform.conformance.kit import Family, Options, Traffic, Variant, past_16_bits, past_32_bits
 from kvconform.conformance.pools import moves, queries
-from kvconform.conformance.pools.family import draw_moves
+from kvconform.conformance.pools.family import draw_moves, each_call_at_the_end, fill_of
 from kvconform.conformance.pools.mla_indexed import operations as op
 from kvconform.conformance.pools.mla_indexed import stories
 from kvconform.conformance.pools.mla_indexed.components import INDEXED
@@ -72,7 +72,10 @@ class ReadEndPages(Move, frozen=True):
 
 
 def _draw_own_moves(random: Random, num_slots: int) -> list[Move]:
-    slots = [*random.sample(range(num_slots), random.choice([0, 1, 2, 5, 17])), *[0] * random.choice([0, 0, 2])]
+    slots = [
+        *random.sample(moves.used_slots(num_slots), random.choice([0, 1, 2, 5, 17])),
+        *[0] * random.choice([0, 0, 2]),
+    ]
     random.shuffle(slots)
     dtypes: list[DtypeName | None] = [None, None, "bfloat16", "float16", "float32"]
     layer, seed, dtype = random.randrange(8), random.randrange(1000), random.choice(dtypes)
@@ -95,7 +98,12 @@ def _draw(component: Component, random: Random, rounds: int, page_size: int, **f
     steps = [
         move for _ in range(rounds) for move in (*_draw_own_moves(random, num_slots), *draw_moves(random, num_slots, 3))
     ]
-    return Scenario(component, config, [*steps, Inspect(), ReadEndPages()], random.randrange(1000))
+    return Scenario(
+        component,
+        config,
+        [*each_call_at_the_end(num_slots), *steps, Inspect(), ReadEndPages()],
+        fill_of(config, random),
+    )
 
 
 def _variants() -> Iterator[tuple[str, Variant]]:
@@ -106,4 +114,13 @@ def _variants() -> Iterator[tuple[str, Variant]]:
 
 
 _USUAL = Variant("standard", 4, dtype="bfloat16", page_size=4)
-FAMILY = Family([INDEXED], [stories.cases, stories.illegal], [Traffic(INDEXED, _draw, dict(_variants()), _USUAL)])
+_NARROW: dict[str, Any] = {"page_size": 16, "dtype": "bfloat16", "layer_num": 1}
+_NARROW |= {"kv_lora_rank": 3, "qk_rope_head_dim": 1, "index_head_dim": 2}
+_LARGE = past_16_bits(3, size=moves.LARGE, **_NARROW)
+for _name, _field in (("latent", "kv_lora_rank"), ("index", "index_head_dim")):
+    _LARGE |= past_32_bits(3, _name, size=moves.HUGE, **_NARROW | {_field: 2048})
+FAMILY = Family(
+    [INDEXED],
+    [stories.cases, stories.illegal],
+    [Traffic(INDEXED, _draw, dict(_variants()), _USUAL, options=Options(1, page_size=(1, 16)), large=_LARGE)],
+)

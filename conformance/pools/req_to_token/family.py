@@ -5,10 +5,24 @@ from itertools import product
 from random import Random
 from typing import Any
 
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant, Weights, weighted
+from kvconform.conformance.kit import (
+    SLOT_16,
+    Bounds,
+    Examples,
+    Family,
+    Options,
+    Search,
+    Space,
+    Traffic,
+    Variant,
+    Weights,
+    past_16_bits,
+    past_32_bits,
+    weighted,
+)
 from kvconform.conformance.pools.req_to_token import moves
 from kvconform.conformance.pools.req_to_token import operations as op
-from kvconform.conformance.pools.req_to_token.components import TABLE
+from kvconform.conformance.pools.req_to_token.components import OBSERVED_ROWS, TABLE
 from kvconform.contract import ReqToTokenConfig
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.scenario import Call, Case, Scenario
@@ -69,24 +83,32 @@ def _sweeps() -> Iterator[Case]:
     )
 
 
-def _draw(component: Component, random: Random, length: int, **fields: Any) -> Scenario:
-    size, width = random.randint(2, 8), random.randint(1, 70)
+def _draw(component: Component, random: Random, length: int, size: int = 0, width: int = 0, **fields: Any) -> Scenario:
+    """In a large table, the traffic writes the last positions of the last rows."""
+    size, width = size or random.randint(2, 8), width or random.randint(1, 70)
+    rows, positions = range(size + 1)[-OBSERVED_ROWS:], range(width + 1)[-71:]
 
     def cells() -> list[tuple[int, int]]:
-        return [(random.randint(0, size), random.randint(0, width)) for _ in range(random.randrange(9))]
+        return [(random.choice(rows), random.choice(positions)) for _ in range(random.randrange(9))]
 
     weights: Weights = {
         lambda: moves.Admit(random.sample(range(size + 1), random.randint(0, min(size, 3)))): 10,
         lambda: moves.Finish(random.randint(0, size)): 16,
         lambda: moves.TakeRows(random.randrange(3)): 3,
         lambda: moves.ReturnRows(random.randrange(4)): 4,
-        lambda: moves.Prefill(random.randint(0, size), random.randrange(width), random.randint(0, width)): 6,
+        lambda: moves.Prefill(random.choice(rows), random.choice(positions[:-1]), random.randrange(len(positions))): 6,
         lambda: moves.Decode(cells()): 6,
         lambda: moves.LookUp(cells()): 6,
         moves.Reset: 1,
     }
     config = ReqToTokenConfig(size=size, max_context_len=width, **fields)
     return Scenario(component, config, weighted(random, weights, length), random.randrange(1000))
+
+
+def _space(component: Component) -> Space:
+    steps = [moves.Reset(), moves.Admit([0]), moves.Admit([1, 0]), moves.Finish(0), moves.Finish(1)]
+    steps += [moves.TakeRows(1), moves.ReturnRows(1), moves.Prefill(2, 0, 1)]
+    return Space(component, ReqToTokenConfig(size=2, max_context_len=2), steps, 0, state=moves.holders)
 
 
 def _illegal() -> Iterator[Case]:
@@ -109,4 +131,10 @@ def _illegal() -> Iterator[Case]:
 
 
 _VARIANTS = {"mixed": Variant("smoke", 60), "long": Variant("deep", 3000)}
-FAMILY = Family([TABLE], [_stories, _sweeps, _illegal], [Traffic(TABLE, _draw, _VARIANTS, _VARIANTS["mixed"])])
+_LARGE = past_16_bits(30, size=2, width=2 * SLOT_16) | past_32_bits(60, size=2**13 + 16, width=2 * SLOT_16)
+FAMILY = Family(
+    [TABLE],
+    [_stories, _sweeps, _illegal],
+    [Traffic(TABLE, _draw, _VARIANTS, _VARIANTS["mixed"], options=Options(25), large=_LARGE)],
+    [Search(TABLE, _space, Bounds(3, 3), Bounds(5, 9), {"two-rows": {}})],
+)

@@ -42,14 +42,16 @@ class TableInvariants:
 
 
 def _check_cells(operation: Operation, result: Value, before: State, after: State) -> None:
-    table = before["req_to_token"].tensor.clone()
+    table, first = before["req_to_token"].tensor.clone(), before["req_to_token"].first_slot
     match operation:
         case op.WriteRun(row, start, values):
-            table[row, start : start + len(values)] = torch.tensor(values, dtype=torch.int32)
+            table[row - first, start : start + len(values)] = torch.tensor(values, dtype=torch.int32)
         case op.WriteCells(rows, positions, values):
-            table[rows, positions] = torch.tensor(values, dtype=torch.int32)
+            table[[row - first for row in rows], positions] = torch.tensor(values, dtype=torch.int32)
         case op.LastLoc(rows, lengths):
-            due = [int(table[row, length - 1]) if length else -1 for row, length in zip(rows, lengths, strict=True)]
+            due = [
+                int(table[row - first, length - 1]) if length else -1 for row, length in zip(rows, lengths, strict=True)
+            ]
             expect(rules.TABLE_LAST_LOC, "result", due, result.tensor.tolist())
     if found := difference(replace(after["req_to_token"], tensor=table), after["req_to_token"]):
         raise BrokenRuleError(rules.TABLE_CELLS, within("req_to_token", found))

@@ -1,5 +1,7 @@
 """What a scheduler does with the request table. Rows and positions wrap around, so a move fits any table."""
 
+from collections.abc import Hashable
+
 from kvconform.conformance.pools.req_to_token import operations as op
 from kvconform.engine.scenario import Move, Session
 
@@ -8,6 +10,12 @@ class _Caller:
     def __init__(self) -> None:
         self.has_row: dict[str, bool] = {}
         self.bare_rows: list[int] = []
+
+
+def holders(session: Session) -> Hashable:
+    """Rows are alike, so for a search a state is which requests have one, and how many others are taken."""
+    caller = session.memory(_Caller)
+    return frozenset(name for name, has_row in caller.has_row.items() if has_row), len(caller.bare_rows)
 
 
 class Admit(Move, frozen=True):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvconform.conformance.kit import Family, Traffic, Variant
+from kvconform.conformance.kit import Family, Options, Traffic, Variant, past_16_bits, past_32_bits
 from kvconform.conformance.pools import layout, mapping, moves, queries
 from kvconform.conformance.pools import operations as pool_op
 from kvconform.conformance.pools.swa import operations as op
@@ -107,13 +107,14 @@ def _draw(component: Component, random: Random, length: int, page_size: int, **f
         "swa_v_head_dim": random.choice([None, 7]),
     }
     config = SwaPoolConfig(page_size=page_size, **shape | fields)
-    num_slots = config.size + page_size
+    used = moves.used_slots(config.size + page_size)
+    peers = range(-199, 0) if used.start else range(999)
 
     def slots() -> list[int]:
-        return random.sample(range(num_slots), random.choice([1, 5, 17, 30]))
+        return random.sample(used, random.choice([1, 5, 17, 30]))
 
     def pairs(count: int) -> list[tuple[int, int]]:
-        return [(random.randrange(num_slots), random.choice([0, *[random.randrange(999)] * 5])) for _ in range(count)]
+        return [(random.choice(used), random.choice([0, *[random.choice(peers)] * 5])) for _ in range(count)]
 
     def store() -> Move:
         source: DtypeName | None = random.choice([None, "bfloat16", "float32"])
@@ -124,11 +125,11 @@ def _draw(component: Component, random: Random, length: int, page_size: int, **f
         store,
         lambda: Shift(list(zip(chosen := slots(), chosen[1:] + chosen[:1], strict=True))),
         store,
-        lambda: Retract(slots(), random.randrange(num_slots), pairs(9)),
+        lambda: Retract(slots(), -7 if used.start else random.choice(used), pairs(9)),
     ]
     drawn = [kinds[at % len(kinds)]() for at in range(length)]
     random.shuffle(drawn)
-    steps = [mapping.Attach(), Slide(pairs(2 * num_slots)), *drawn, Inspect()]
+    steps = [mapping.Attach(), Slide(pairs(2 * len(used))), *drawn, Inspect()]
     return Scenario(component, config, steps, random.randrange(1000))
 
 
@@ -142,5 +143,13 @@ _VARIANTS = {
         for dtype, page_size in zip(DTYPE_NAMES, (1, 2, 16, 64, 4), strict=True)
     },
 }
-_TRAFFIC = Traffic(SWA_POOL, _draw, _VARIANTS, _VARIANTS["bfloat16-page4"])
+_NARROW: dict[str, Any] = {"page_size": 16, "dtype": "bfloat16", "head_num": 1, "swa_head_num": 1}
+_NARROW |= {"full_attention_layer_ids": (0,), "swa_attention_layer_ids": (1,)}
+_NARROW |= dict.fromkeys(("head_dim", "v_head_dim", "swa_head_dim", "swa_v_head_dim"), 1)
+_LARGE = past_16_bits(12, size=moves.LARGE, size_swa=moves.LARGE, **_NARROW)
+for _name, _field in (("full", "head_dim"), ("window", "swa_head_dim")):
+    _LARGE |= past_32_bits(12, _name, size=moves.HUGE, size_swa=moves.HUGE, **_NARROW | {_field: 2048})
+_TRAFFIC = Traffic(
+    SWA_POOL, _draw, _VARIANTS, _VARIANTS["bfloat16-page4"], options=Options(4, page_size=(1, 16)), large=_LARGE
+)
 FAMILY = Family([SWA_POOL], [stories.cases, stories.illegal], [_TRAFFIC])

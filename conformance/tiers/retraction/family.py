@@ -1,13 +1,15 @@
 """Retraction into host pools: its stories, illegal calls and traffic."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 import msgspec
 
+from kvconform.conformance.caches import family as caches
 from kvconform.conformance.caches import operations as cache_op
-from kvconform.conformance.kit import Examples, Family, Traffic, Variant
+from kvconform.conformance.kit import SLOT_16, Examples, Family, Options, Traffic, Variant, past_16_bits
 from kvconform.conformance.lifecycle import moves
 from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.tiers.retraction.components import HOST_LIFECYCLE, SWA_HOST
@@ -114,8 +116,20 @@ class WithHostPool(Move, frozen=True):
         self.step.play(redirected)
 
 
-def _draw(component: Component, random: Random, num_ticks: int, **fields: Any) -> Scenario:
-    steps: list[Step] = []
+def _sizes(page_size: int, window: bool, taken: int) -> dict[str, int]:
+    """Each pool has room for `taken` slots, and for some pages."""
+    unit = max(page_size, 4)
+    sizes = {"size": 8 * unit + taken, "host_size": 4 * unit + taken, "max_context_len": 32 + taken}
+    return sizes | (
+        {"size_swa": 8 * unit + taken, "sliding_window_size": 6, "host_size_swa": 4 * unit + taken} if window else {}
+    )
+
+
+def _draw(
+    component: Component, random: Random, num_ticks: int, window: bool = False, taken: int = 0, **fields: Any
+) -> Scenario:
+    """A prompt of `taken` tokens goes to the host first, so that later backups lie past it."""
+    steps: list[Step] = [moves.Arrive(taken, 9, topic=9), moves.Tick(), moves.Retract(back_up=True)] if taken else []
     for _ in range(num_ticks):
         lengths = random.randint(1, 11), random.randint(2, 9), random.randrange(16)
         chances: dict[float, Step] = {
@@ -125,7 +139,19 @@ def _draw(component: Component, random: Random, num_ticks: int, **fields: Any) -
             0.15: moves.Abort(random.randrange(6), keep=True),
         }
         steps += [step for chance, step in chances.items() if random.random() < chance]
-    return Scenario(component, _config(**fields), [*map(WithHostPool, [*steps, moves.Drain()])])
+    config = _config(**_sizes(fields["page_size"], window, taken) | fields)
+    return Scenario(component, config, [*map(WithHostPool, steps if taken else [*steps, moves.Drain()])])
+
+
+def _tree_config(**fields: Any) -> Any:
+    return _config(**fields, host_size=4 * fields["page_size"], host_size_swa=4 * fields["page_size"]).prefix_cache()
+
+
+def _draw_for_a_tree(
+    component: Component, random: Random, length: int, layout: Any = "layer_first", **fields: Any
+) -> Scenario:
+    drawn = caches.draw(component, random, length, configure=_tree_config, **fields)
+    return replace(drawn, config=msgspec.structs.replace(drawn.config, layout=layout))
 
 
 def _examples() -> Iterator[Case]:
@@ -153,4 +179,18 @@ _VARIANTS = {
     "speculative-long": Variant("deep", 150, page_size=4, speculative=True, is_eagle=True, need_sort=True),
     "window-long": Variant("deep", 150, page_size=2, size_swa=32, sliding_window_size=5, host_size_swa=8),
 }
-FAMILY = Family([HOST_LIFECYCLE, SWA_HOST], [_examples], [Traffic(HOST_LIFECYCLE, _draw, _VARIANTS, kind="scheduler")])
+FAMILY = Family(
+    [HOST_LIFECYCLE, SWA_HOST],
+    [_examples],
+    [
+        Traffic(
+            HOST_LIFECYCLE,
+            _draw,
+            _VARIANTS,
+            kind="scheduler",
+            options=Options(3, page_size=(1, 4), window=(False, True)),
+            large=past_16_bits(3, page_size=64, taken=SLOT_16),
+        ),
+        Traffic(SWA_HOST, _draw_for_a_tree, {}, options=Options(2, page_size=(1, 4)), large=caches.LARGE),
+    ],
+)

@@ -1,0 +1,79 @@
+"""A few configs that together have every legal pair of a component's option values."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations, product
+from random import Random
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from kvconform.contract import Backend
+from kvconform.contract.configs import Config
+from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES
+
+Choices = Mapping[str, Sequence[Any]]
+"""The values of each option."""
+Row = dict[str, Any]
+_Pair = frozenset[tuple[str, Any]]
+
+_TRIES = 200
+"""A pair counts as illegal once this many random choices of the other options have all been refused."""
+
+
+def options_of(config_type: type[Config], more: Choices) -> Choices:
+    """Each flag and each literal of the config is an option, and `more` adds others."""
+    own = {field.name: values for field in msgspec.structs.fields(config_type) if (values := _values(field.type))}
+    return {**own, **more}
+
+
+def first_row(options: Choices) -> Row:
+    """Gives each option its first value, and leaves those that a profile sets to the profile."""
+    return {name: values[0] for name, values in options.items() if name not in PROFILES[DEFAULT_PROFILE]}
+
+
+def within_limits(options: Choices, target: Backend) -> Choices:
+    """Keeps the values that `target` takes. If it declares page sizes, those replace the usual ones."""
+    choices = dict(options)
+    for name, taken in target.field_limits().items():
+        if name == "page_size" and name in choices:
+            choices[name] = sorted(taken)
+        elif name in choices:
+            choices[name] = [value for value in choices[name] if value in taken]
+    fixed = [*([] if target.checks_calls else ["debug"]), *([] if target.follows_options else PROFILES[target.profile])]
+    return {name: values for name, values in choices.items() if name not in fixed}
+
+
+def _values(annotation: Any) -> Sequence[Any]:
+    """The None of an optional literal leaves the choice to the profile, so it is no value of its own."""
+    if annotation is bool:
+        return False, True
+    literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
+    return get_args(literals[0]) if literals else ()
+
+
+def covering_rows(choices: Choices, is_legal: Callable[[Row], bool], together: int = 2) -> Iterator[Row]:
+    """Each row starts from a pair that no earlier row has, and then takes the values that add the most pairs.
+
+    If `together` is 1, the rows cover single values in place of pairs.
+    """
+    together = min(together, len(choices))
+
+    def covered(row: Row) -> set[_Pair]:
+        return {*map(frozenset, combinations(row.items(), together))} & missing.keys()
+
+    random = Random(0)
+    settings = [[(name, value) for value in values] for name, values in choices.items()]
+    settings.sort(key=len, reverse=True)
+    groups = combinations(settings, together)
+    missing = dict.fromkeys(frozenset(pair) for group in groups for pair in product(*group))
+    while missing:
+        del missing[pair := next(iter(missing))]
+        tries = ({name: random.choice(values) for name, values in choices.items()} | dict(pair) for _ in range(_TRIES))
+        if (row := next(filter(is_legal, tries), None)) is None:
+            continue
+        for name in [name for name in choices if name not in dict(pair)] * 2:
+            ranked = sorted(choices[name], key=lambda value: -len(covered(row | {name: value})))
+            row[name] = next(value for value in ranked if value == row[name] or is_legal(row | {name: value}))
+        for each in covered(row):
+            del missing[each]
+        yield row
