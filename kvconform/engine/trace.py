@@ -1,6 +1,7 @@
 """Traces on disk. docs/traces.md has the format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.context import IndexForm
 from kvconform.engine.errors import BadInputError
-from kvconform.engine.jsonl import parse, read_lines, write_whole
+from kvconform.engine.jsonl import other_format, parse, read_lines, write_whole
 from kvconform.engine.runner import Run
 from kvconform.engine.scenario import Call, Order, Scenario
 from kvconform.engine.values import to_json
@@ -53,12 +54,34 @@ class TraceStep(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
         self.op = self.op.lower()
 
 
-def read_trace(path: Path, components: Mapping[str, Component]) -> Scenario:
+@dataclass(eq=False)
+class _StoredSteps(Sequence[Call]):
+    """Steps that are kept as text and parsed at each use. Text takes a tenth of the memory, and is quick to pickle."""
+
+    opening: list[Call]
+    lines: list[tuple[int, str]]
+    component: Component
+    order: Order
+
+    def __len__(self) -> int:
+        return len(self.opening) + len(self.lines)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at := range(len(self))[at], range):
+            return [self[each] for each in at]
+        if at < len(self.opening):
+            return self.opening[at]
+        number, text = self.lines[at - len(self.opening)]
+        return _read_step(number, text, self.component, self.order)
+
+
+def read_trace(path: Path, components: Mapping[str, Component], as_text: bool = False) -> Scenario:
+    """Checks the form of every line. With `as_text`, the steps are not kept parsed, so a run parses them again."""
     lines = read_lines(path)
     number, text = next(lines, (1, ""))
     if not text:
         raise BadInputError("the file is empty", number)
-    if (version := parse(number, text, _Version).format) != FORMAT:
+    if (version := _read_version(number, text)) != FORMAT:
         raise BadInputError(f"unknown format {version!r}; this release reads {FORMAT}", number)
     header = parse(number, text, Header)
     try:
@@ -67,14 +90,26 @@ def read_trace(path: Path, components: Mapping[str, Component]) -> Scenario:
     except BadInputError as error:
         raise BadInputError(str(error), number) from error
 
-    calls = [_read_step(parse(line, text, TraceStep), component, header.order, line) for line, text in lines]
-    if not calls and not opening:
+    kept: list[Any] = []
+    for number, text in lines:
+        call = _read_step(number, text, component, header.order)
+        kept.append((number, text) if as_text else call)
+    if not kept and not opening:
         raise BadInputError("the trace has no steps", number)
-    if header.steps not in (None, len(calls)):
-        last_line = [*opening, *calls][-1].line
-        cause = "the file is truncated" if len(calls) < (header.steps or 0) else "the file has extra steps"
-        raise BadInputError(f"{cause}: the header says {header.steps}, and there are {len(calls)}", last_line)
-    return Scenario(component, config, [*opening, *calls], header.fill, header.indices, header.order)
+    if header.steps not in (None, len(kept)):
+        cause = "the file is truncated" if len(kept) < (header.steps or 0) else "the file has extra steps"
+        raise BadInputError(f"{cause}: the header says {header.steps}, and there are {len(kept)}", number)
+    steps = _StoredSteps(opening, kept, component, header.order) if as_text else [*opening, *kept]
+    return Scenario(component, config, steps, header.fill, header.indices, header.order)
+
+
+def _read_version(number: int, text: str) -> str:
+    try:
+        return parse(number, text, _Version).format
+    except BadInputError as error:
+        if other := other_format(text):
+            raise BadInputError(f"{error}: {other}. A trace has one JSON object on each line", number) from error
+        raise
 
 
 def _read_header(header: Header, components: Mapping[str, Component]) -> tuple[Component, Any]:
@@ -100,7 +135,8 @@ def _read_start(start: Any, component: Component) -> Operation:
         raise BadInputError(f"start: {error}") from error
 
 
-def _read_step(step: TraceStep, component: Component, order: Order, line: int) -> Call:
+def _read_step(line: int, text: str, component: Component, order: Order) -> Call:
+    step = parse(line, text, TraceStep)
     if step.op not in component.operations:
         known = ", ".join(component.operations)
         raise BadInputError(f"unknown operation {step.op!r}; {component.name} has {known}", line)
@@ -115,21 +151,21 @@ def _read_step(step: TraceStep, component: Component, order: Order, line: int) -
 
 
 def write_trace(path: Path, run: Run, source: str, about: str) -> None:
-    """Writes the calls of a run with what the reference gave."""
+    write_whole(path, encode_trace(run, source, about))
+
+
+def encode_trace(run: Run, source: str, about: str, profile: str = DEFAULT_PROFILE) -> bytes:
+    """Gives the calls of a run with what the reference gave."""
     scenario, calls = run.scenario, list(run.calls)
     start = calls.pop(0).operation if type(calls[0].operation) is scenario.component.start else None
     header = header_of(scenario.config, source, about, start)
-    header.steps, header.fill, header.indices, header.order = (
-        len(calls),
-        scenario.fill,
-        scenario.indices,
-        scenario.order,
-    )
+    header.profile, header.steps = profile, len(calls)
+    header.fill, header.indices, header.order = scenario.fill, scenario.indices, scenario.order
     steps = [step_of(call) for call in calls]
     if run.failure is not None and steps:
         found = run.failure.difference
         steps[-1].seen = {"rule": run.failure.rule.id, "where": found.where, "value": found.seen}
-    write_whole(path, msgspec.json.Encoder().encode_lines([header, *steps]))
+    return msgspec.json.Encoder().encode_lines([header, *steps])
 
 
 def header_of(config: Config, source: str, about: str, start: Operation | None) -> Header:

@@ -2,6 +2,7 @@
 
 import copyreg
 import faulthandler
+import gc
 import os
 import pickle
 import sys
@@ -71,6 +72,7 @@ def serve(connection: Connection, choice: Choice, journal: Path, log: Path) -> N
     # The keeper removes this folder after a crash too. A port has by now chosen the places of its lasting caches.
     tempfile.tempdir = str(journal.parent)
     connection.send(facts)
+    gc.freeze()  # The collector need not go through all that was imported, again and again.
     if candidate.forkable:
         faulthandler.disable()
         stand_by(connection)
