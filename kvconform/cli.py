@@ -19,6 +19,7 @@ from kvconform.options import (
     add_merge_options,
     add_run_options,
 )
+from kvconform.verdict.folder import TRACES, clear_folder
 
 _SUITES = {"run": "conformance", "bench": "benchmarks"}
 """The commands that are pytest on a folder of the package."""
@@ -28,11 +29,15 @@ INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
     options, rest = parser.parse_known_args(words)
+    options.words = words
     if rest and options.command not in _SUITES:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     sys.path.append(str(Path.cwd()))  # For `--backend module:attribute` with a module in this folder.
     if options.command in _SUITES:
         return _run(_SUITES[options.command], words[1:])
+    if options.command == "replay" and options.report and (problem := _clear_report(options.report, options.files)):
+        print(f"kvconform: {problem}", file=sys.stderr)
+        return 2
     try:
         # A workload has nothing to clean up, and a handler could not end a call that hangs in the port's C code.
         with nullcontext() if options.command == "workload" else _signals_as_ctrl_c():
@@ -40,6 +45,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("kvconform: interrupted", file=sys.stderr)
         return INTERRUPTED
+
+
+def _clear_report(folder: Path, inputs: Sequence[Path]) -> str | None:
+    """Removes an earlier report before the import of torch, as the command may be killed in that time."""
+    if inside := [path for path in inputs if path.resolve().parent == (folder / TRACES).resolve()]:
+        return f"{inside[0]} belongs to the report in {folder}, which would be replaced; give --report another folder"
+    try:
+        clear_folder(folder)
+    except OSError as error:
+        return str(error)
+    return None
 
 
 @contextmanager
@@ -68,8 +84,17 @@ def _parser() -> argparse.ArgumentParser:
     replay = command(
         "replay", "Replay traces", "Exit 0: all match. 1: a difference. 2: bad input or an unsupported component."
     )
-    replay.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a .jsonl or .jsonl.gz trace")
-    add_backend_options(replay.add_argument, "reference")
+    add = replay.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="a .jsonl or .jsonl.gz trace, or the folder of an export")
+    add_backend_options(add, "reference")
+    add("--report", type=Path, metavar="DIR", help="writes report.json, junit.xml, report.html and traces there")
+
+    export = command("export", "Write a profile's required cases as traces", "Exit 0: done. 2: bad input.")
+    add = export.add_argument
+    add("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    add("--profile", type=str.lower, help="whose rules hold where SGLang's releases differ (default: sglang-0.5.19)")
+    add("--seed", type=int, default=0, help="seeds the generated scenarios (default: 0)")
+    add("--only", action="append", default=[], metavar="TEXT", help="takes the cases with this in their id; repeatable")
 
     backends = command("backends", "List the backends, and whether each can run here")
     backends.add_argument("--device", help=DEVICE_HELP)
@@ -81,12 +106,14 @@ def _parser() -> argparse.ArgumentParser:
     add = workload.add_argument
     add("--backend", default="torch", metavar="NAME", help="a backend's name, or module:attribute (default: torch)")
     add("--device", help=DEVICE_HELP)
+    add("--block-size", type=int, metavar="TOKENS", help="what one hash id stands for (default: what the file implies)")
     add("--page-size", type=int, default=64, metavar="SLOTS", help="a power of two (default: 64)")
     add("--pool-size", type=int, default=1 << 20, metavar="SLOTS", help="default: 1048576")
     add("--policy", type=str.lower, default="lru", help="lru (the default), mru, fifo, filo, lfu, priority or slru")
     add("--limit", type=int, metavar="N", help="only the first N requests (default: all, or 500 synthetic ones)")
     add("--seed", type=int, default=0, help="seeds the synthetic workload (default: 0)")
     add("--check", action="store_true", help="runs in lockstep with the reference")
+    add("--failures", type=Path, metavar="DIR", help="where a failure's trace goes (default: kvconform-failures)")
     add("--prefill-only", action="store_true", help="one prompt at a time on the tree, with no decoding")
     add("--json", action="store_true", help="prints the figures as one JSON object")
 

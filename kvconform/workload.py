@@ -2,13 +2,14 @@
 
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 
+from kvconform.conformance.caches import operations as cache_op
 from kvconform.conformance.caches import rules as cache_rules
 from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.lifecycle import rules
@@ -21,13 +22,17 @@ from kvconform.contract.lifecycle import Lifecycle, LifecycleConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Operation, State
 from kvconform.engine.context import Context, IndexForm
-from kvconform.engine.errors import BadInputError, BrokenRuleError, Difference, expect
+from kvconform.engine.errors import BadInputError, BrokenRuleError, Difference, UnsupportedError, expect
+from kvconform.engine.runner import _raised
+from kvconform.engine.scenario import Call, Move, Session, Step
 from kvconform.engine.values import Indices, Value, difference, within
 from kvconform.scheduling.requests import Request
 from kvconform.scheduling.scheduler import Job, Policy, Scheduler
 
 Requests = Iterable[tuple[int, Request]]
 """Each with its line number."""
+Note = Callable[[Step, int], None]
+"""Is told of each step before it is made, and of the length of the request that it brings, if any."""
 
 
 @dataclass
@@ -57,9 +62,20 @@ def _timed(call: Callable[..., Any], device: torch.device, figures: Figures) -> 
 
 
 @contextmanager
-def _at(place: str) -> Iterator[None]:
+def _blaming_the_backend() -> Iterator[None]:
     try:
         yield
+    except (BadInputError, BrokenRuleError, UnsupportedError):
+        raise
+    except Exception as error:
+        raise _raised(error) from error
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        with _blaming_the_backend():
+            yield
     except BrokenRuleError as broken:
         raise BrokenRuleError(broken.rule, within(place, broken.difference)) from None
 
@@ -75,17 +91,25 @@ def _check_fits(num_slots: int, config: CacheConfig, line: int) -> None:
 
 
 def prefill_only(
-    requests: Requests, config: CacheConfig, backend: Backend, reference: Backend | None = None
+    requests: Requests,
+    config: CacheConfig,
+    backend: Backend,
+    reference: Backend | None = None,
+    note: Note | None = None,
 ) -> Iterator[Figures]:
     """One prompt at a time on a tree. It gives the figures so far after each request."""
     figures, size = Figures(), config.page_size
-    cache, twin = backend.create(config), reference and reference.create(config)
+    cache, twin = None, reference and reference.create(config)
     run = _timed(prefill, backend.device, figures)
     for line, request in requests:
         tokens = request.prompt()
         del tokens[len(tokens) // size * size :]
         _check_fits(len(tokens), config, line)
+        if note:
+            note(_Prefill(tokens), len(tokens))
         with _at(f"line {line}"):
+            if cache is None:  # It is built here, so that a constructor that raises fails a step of the trace.
+                cache = backend.create(config)
             hit, evicted, known, row = run(cache, tokens)
             if twin:
                 due_hit, due_evicted, due_known, due_row = prefill(twin, tokens)
@@ -114,6 +138,22 @@ def prefill(cache: Any, tokens: "array[int]") -> tuple[int, int, int, torch.Tens
     return hit, evicted, known, row
 
 
+class _Prefill(Move, frozen=True):
+    """The calls of `prefill`, as the steps of a trace."""
+
+    tokens: Sequence[int]
+
+    def play(self, session: Session) -> None:
+        tokens = list(self.tokens)
+        hit = session.call(cache_op.MatchPrefix(tokens), "match")["indices"].tensor.tolist()
+        session.call(cache_op.IncLockRef("match"), "lock")
+        if (shortfall := len(tokens) - len(hit) - session.state["available_size"]) > 0:
+            session.call(cache_op.Evict(shortfall))
+        if (fresh := session.call(cache_op.Alloc(len(tokens) - len(hit)))) is not None:
+            session.call(cache_op.Insert(tokens, hit + fresh.tensor.tolist(), prev_prefix_len=len(hit)))
+        session.call(cache_op.DecLockRef("lock"))
+
+
 class _TimedLifecycle:
     def __init__(self, lifecycle: Lifecycle, device: torch.device, figures: Figures) -> None:
         self._lifecycle, self._device, self._figures = lifecycle, device, figures
@@ -129,8 +169,10 @@ class _Stack:
     back at each step, and the whole row before a release.
     """
 
-    def __init__(self, config: LifecycleConfig, backend: Backend, reference: Backend | None) -> None:
-        self.config, self.figures = config, Figures()
+    def __init__(self, config: LifecycleConfig, backend: Backend, reference: Backend | None, note: Note | None) -> None:
+        self.config, self.figures, self._note = config, Figures(), note
+        self.arriving_length = 0
+        """The prompt and the output of the latest request together, which no call shows."""
         self._server = Server(backend, config, computes=reference is not None)
         self._server.lifecycle = cast(Lifecycle, _TimedLifecycle(self._server.lifecycle, backend.device, self.figures))
         self._twin = None if reference is None else Server(reference, config, computes=False)
@@ -139,6 +181,8 @@ class _Stack:
 
     def call(self, operation: Operation, name: str | None = None) -> Value:
         self._context.name, before = name, self.state
+        if self._note:
+            self._note(Call(operation, name=name), self.arriving_length if isinstance(operation, op.NewRequest) else 0)
         names = operation.reqs if isinstance(operation, op.OnBatch) else [getattr(operation, "req", name)]
         with _at(f"{operation.op} of {', '.join(filter(None, names[:4]))}{', ...' * (len(names) > 4)}"):
             if self._twin is not None and isinstance(operation, op.Release):
@@ -178,10 +222,16 @@ def _first(misread: dict[str, list[int]]) -> dict[str, list[int]]:
 
 
 def serve(
-    requests: Requests, config: LifecycleConfig, backend: Backend, reference: Backend | None = None
+    requests: Requests,
+    config: LifecycleConfig,
+    backend: Backend,
+    reference: Backend | None = None,
+    note: Note | None = None,
 ) -> Iterator[Figures]:
     """Through the scheduler, as fast as it admits them. It gives the figures so far after each step."""
-    stack, scheduler, policy, unread = _Stack(config, backend, reference), Scheduler(), Policy(), iter(requests)
+    with _at("the constructor"):
+        stack = _Stack(config, backend, reference, note)
+    scheduler, policy, unread = Scheduler(), Policy(), iter(requests)
     figures, calls = stack.figures, op.Calls(stack)
     while True:
         while len(scheduler.waiting) < config.max_requests and (arrival := next(unread, None)):
@@ -191,12 +241,14 @@ def serve(
                 continue
             _check_fits(max(request.num_tokens - 1, request.input_length), config, line)
             tokens = request.prompt() + array("q", [-line]) * request.output_length  # No prompt has a negative token.
+            stack.arriving_length = request.num_tokens
             scheduler.submit(calls, Job(f"line {line}", tokens, request.input_length))
             figures.prompt_tokens += request.input_length
         if not (scheduler.waiting or scheduler.active):
             yield figures
             return
-        scheduler.step(calls, policy)
+        with _blaming_the_backend():  # The scheduler reads results that nothing may have checked.
+            scheduler.step(calls, policy)
         expect(rules.GROW, "requests that fit the pool and found no room", [], [job.name for job in scheduler.aborted])
         for job in scheduler.finished:
             figures.requests += 1

@@ -1,1 +1,1 @@
-"""`kvconform.record`: the calls on a live allocator, as a trace."""
+"""Calls that were made, as a trace: those on a live allocator for `kvconform.record`, and those of a workload."""
