@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvconform.conformance.catalog import COMPONENTS, all_cases
+from kvconform.engine.jsonl import SPARE_LISTS, read_lines
 from kvconform.engine.runner import run
 from kvconform.engine.trace import read_trace, write_trace
 from kvconform.fixtures import TRACES
@@ -137,3 +138,31 @@ def test_no_damaged_trace_gives_a_traceback(kvconform, write_lines, folder, data
     holder, key = data.draw(st.sampled_from([place for line in lines for place in _places(line)]))
     holder[key] = data.draw(st.sampled_from([None, True, -1, 0, 1, 2**31 - 1, 2**70, 0.5, "x", [], [[0]], {}]))
     assert kvconform("replay", write_lines(*lines), "--backend", "torch")[0] in (0, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("value", "per_line", "num_lines"), [("[]", 2**22, 1), ("{}", 2**17, 32), ("[0]", 2**23, 1), ("0", 2**26, 1)]
+)
+def test_a_file_that_would_swell_in_memory_is_refused_before_its_end(kvconform, tmp_path, value, per_line, num_lines):
+    """The file is cut short, so a reader that got to its end would say that instead."""
+    start, values = f"{json.dumps(HEADER)}\n".encode(), gzip.compress(f"{value},".encode() * 2**17)
+    line = gzip.compress(b'{"op":"clear","seen":[') + values * (per_line >> 17) + gzip.compress(b"0]}\n")
+    (tmp_path / "a.jsonl.gz").write_bytes((gzip.compress(start) + line * num_lines)[:-40])
+    code, output = kvconform("replay", "a.jsonl.gz")
+    assert (code, "past the limit" in output) == (2, True), output
+
+
+def test_a_large_mapping_is_within_the_limits(write_lines):
+    pairs = json.dumps([[slot, slot] for slot in range(SPARE_LISTS + 1000)], separators=(",", ":"))
+    assert [text for _, text in read_lines(write_lines(pairs))] == [pairs]
+
+
+def test_a_pretty_printed_trace_is_told_so(kvconform, write_lines):
+    code, output = kvconform("replay", write_lines(json.dumps(HEADER, indent=2)))
+    assert (code, "pretty-printed" in output) == (2, True), output
+
+
+def test_bad_input_on_a_later_line_outranks_a_difference(kvconform, write_lines):
+    path = write_lines(HEADER, ALLOC, FREE, FREE)
+    code, output = kvconform("replay", path, "--backend", "tests.test_export:interrupts", "--in-process")
+    assert (code, output.startswith(f"{path}:4: illegal call")) == (2, True), output
