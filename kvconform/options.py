@@ -35,7 +35,7 @@ def add_backend_options(add: Callable[..., object], default: str) -> None:
         "--time-limit",
         type=_seconds,
         metavar="SECONDS",
-        help="for each call, and between the imports of a load (default: 120, 1200 at the deep level; x10 if interpreted)",
+        help="for each call, and between the imports of a load (default: 120; deep: 1200; x10 if interpreted)",
     )
     add("--in-process", action="store_true", help="no worker process and no time limit, for a debugger or a profiler")
     add("--failures", type=Path, metavar="DIR", help="where the traces of failures go (default: kvconform-failures)")

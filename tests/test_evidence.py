@@ -7,6 +7,7 @@ from functools import wraps
 
 import pytest
 import torch
+from msgspec import structs
 
 from kvconform.backends import load_backend, with_kernels
 from kvconform.conformance.catalog import COMPONENTS, all_cases
@@ -14,6 +15,7 @@ from kvconform.contract import BackendUnavailableError
 from kvconform.contract.backend import is_a_ports
 from kvconform.reference.backend import REFERENCE
 from kvconform.verdict import summary
+from kvconform.verdict.evidence import Evidence
 from kvconform.verdict.judge import judge
 from kvconform.verdict.model import Withheld
 from kvconform.worker import choice
@@ -66,6 +68,29 @@ def test_what_was_supplied_or_declared_and_never_ran_is_named(run_port, port, ga
     code, _, report = run_port(port, f"{SMALL} or {TOKEN}/")
     assert (code, report.backends[0].verdict) == (0, "incomplete")
     assert any(reason.startswith(gap) for reason in report.backends[0].reasons)
+
+
+def test_a_port_with_narrow_limits_conforms_and_is_held_to_every_operation(run_port):
+    code, _, report = run_port("narrow", "pool.mla/")
+    assert (code, report.backends[0].verdict) == (0, "conforms")
+    made = Evidence(report.backends[0].results)
+    assert set(made.operations) == set(COMPONENTS["pool.mla"].operations) - {"move_kv_cache"}
+    assert made.values == {"dtype": {"bfloat16"}, "page_size": {128}}
+
+    code, output, _ = run_port("narrow_and_deaf_to_transfers", "pool.mla/story/getters")
+    assert (code, "rule     pool.layer-wait" in output, "page_size=128" in output) == (1, True, True)
+
+
+def test_a_declared_page_size_or_dtype_that_no_case_compared_is_a_gap(run_port):
+    report = run_port("narrow", "pool.mla/options")[2]
+    (backend,) = report.backends
+    backend.results = [each for each in backend.results if each.outcome != "not run"]
+    limits = structs.replace(backend.facts.limits, page_sizes=(128, 512), dtypes=("bfloat16", "float16"))
+    backend.facts = structs.replace(backend.facts, limits=limits)
+    judge(report)
+    assert backend.reasons == [
+        f"no step of pool.mla was compared at {each}" for each in ("dtype float16", "page size 512")
+    ]
 
 
 def test_a_kernel_in_the_interpreter_makes_the_run_interpreted(run_port):
@@ -130,7 +155,8 @@ def test_a_decorator_does_not_change_whose_code_a_function_is():
         ("many_variants", "cpu", "sweep/doubling-page16", "kernel.few-variants"),
     ],
 )
-def test_a_cost_fails_only_a_port_that_promised_it(run_port, port, device, case, rule):
+def test_a_cost_fails_only_a_port_that_promised_it(run_port, monkeypatch, port, device, case, rule):
+    monkeypatch.setattr("kvconform.plugin.check.FIRST_SHRINK_SECONDS", 0)
     code, output, lenient = run_port(port, f"allocator.paged/{case}", device=device)
     assert (code, lenient.backends[0].outcomes()["failed"]) == (0, 0)
     assert re.search(f"cost: {rule}: .* did not promise this", output)
@@ -140,7 +166,8 @@ def test_a_cost_fails_only_a_port_that_promised_it(run_port, port, device, case,
     assert re.search(f"cost, not a wrong result: .*{rule}", output)
 
 
-def test_a_waiver_covers_a_crash_only_by_its_rule(run_port, waivers):
+def test_a_waiver_covers_a_crash_only_by_its_rule(run_port, waivers, monkeypatch):
+    monkeypatch.setattr("kvconform.plugin.check.FIRST_SHRINK_SECONDS", 0)
     code, output, report = run_port("crashes", STORY, *waivers(case=f"{STORY}*"), in_process=False)
     assert (code, report.backends[0].verdict) == (1, "fails")
     assert "it covers a crash or a hang only if it names the rule, call.no-crash" in output

@@ -82,6 +82,24 @@ def stores_nothing(device):
     return replace(backend, dtypes=(torch.float16, torch.bfloat16))
 
 
+def narrow(device):
+    backend = with_kernels("port", device).only("pool.mla")
+    limits = {"page_sizes": (128,), "dtypes": ("bfloat16",), "left_out": [("pool.mla", "move_kv_cache")]}
+    return replace(backend, keeps_padding_slot=False, checks_calls=False, **limits)
+
+
+def narrow_and_deaf_to_transfers(device):
+    """Only a story at page size 4 asks whether the getters wait for their layer."""
+    base = narrow(device)
+
+    def build(config):
+        pool = base.create(config)
+        pool.register_layer_transfer_counter = lambda counter: None
+        return pool
+
+    return base.with_class("pool.mla", build)
+
+
 def waits(device):
     def decode(ring, seq_lens, *rest):
         seq_lens.tolist()

@@ -15,10 +15,11 @@ from kvconform.engine.plan import plan
 from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
 from kvconform.engine.runner import Failure, Run
 from kvconform.engine.scenario import Case, Plan, Scenario
-from kvconform.plugin.withheld import add_rest, of_unsupported
+from kvconform.plugin.withheld import add_rest
 from kvconform.verdict import model
 from kvconform.verdict.folder import TRACES
 from kvconform.verdict.model import Cost, Result, Withheld
+from kvconform.verdict.remainder import remainder
 from kvconform.verdict.waivers import Waiver
 from kvconform.worker.candidate import Outcome
 from kvconform.worker.worker import Worker
@@ -66,7 +67,7 @@ class _Tally:
             dtypes=sorted({dtype for dtype, _ in self._configs if dtype}),
             page_sizes=sorted({size for _, size in self._configs if size}),
             costs=list(self._costs),
-            withheld=self.withheld if self.withheld.waivers else None,
+            withheld=self.withheld if self.withheld != Withheld() else None,
         )
 
 
@@ -92,15 +93,17 @@ class Checker:
             tally = _Tally(Result(case.id, "passed", searched=dict(planned.searched), fitted=list(planned.fitted)))
             failed, waiver = self._run(planned, tally)
         except UnsupportedError as error:
-            withheld = of_unsupported(case.scenario(seed), self._target, order)
-            return Result(case.id, "unsupported", message=str(error), withheld=withheld)
+            tally = _Tally(Result(case.id, "unsupported", message=str(error)))
+            failed, waiver = self._run_remainder(case, tally)
         result = tally.total()
         result.seconds = round(time.monotonic() - started, 3)
         if failed is not None:
             self._describe(result, failed, waiver)
             on_failure(result)
             self._explain(result, failed, waiver)
-        elif not result.steps:
+        elif result.outcome == "passed" and not result.steps:
+            if result.fitted:
+                return Result(case.id, "unsupported", message=f"backend {self.facts.name} lacks all calls of the case")
             result.outcome, result.message = "failed", f"{case.id} compared nothing"
         return result
 
@@ -141,6 +144,22 @@ class Checker:
                 break
         tally.result.fitted += [f"{count} scenarios are left out: {reason}" for reason, count in refused.items()]
         return (costly, None) if costly else waived
+
+    def _run_remainder(self, case: Case, tally: _Tally) -> tuple[Run | None, Waiver | None]:
+        """Runs what is left of an unsupported case. The case stays unsupported unless that fails."""
+        if case.fit or not (left := remainder(case.scenario(self._options.seed), self._target)):
+            return None, None
+        try:
+            left = left.in_any_order() if self._options.order == "any" else left
+        except UnsupportedError:
+            return None, None
+        try:
+            found = self._run(Plan([left]), tally)
+        except UnsupportedError:  # Its declaration has all these calls, and yet the backend refused one.
+            add_rest(tally.withheld, left, self._target)
+            return None, None
+        tally.result.fitted.append("an unsupported case ran those of its calls that fit")
+        return found
 
     def _waiver_of(self, failed: Run, case: str) -> Waiver | None:
         assert failed.failure is not None

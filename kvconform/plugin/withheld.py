@@ -2,14 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 
 from kvconform.contract import Backend
-from kvconform.contract.configs import DTYPE_NAMES
 from kvconform.engine.errors import EXPECTED, BadInputError, UnsupportedError
 from kvconform.engine.runner import run
-from kvconform.engine.scenario import Call, Order, Scenario
+from kvconform.engine.scenario import Call, Scenario
 from kvconform.reference.backend import REFERENCE
 from kvconform.verdict.model import Withheld
 
@@ -21,42 +18,30 @@ def add_rest(withheld: Withheld, scenario: Scenario, target: Backend, made: Sequ
     """
     waived = made[-1].operation.op if made else None
     operations, rules = Counter(withheld.operations), set(withheld.rules)
-    for call, held_to in _on_reference(scenario, target)[len(made) :]:
-        if not scenario.lacks(target, call.operation):
-            withheld.steps += 1
-            if call.operation.op != waived:
-                operations[call.operation.op] += 1
-                rules |= held_to
+    for op, held_to in _on_reference(scenario, target)[len(made) :]:
+        withheld.steps += 1
+        if op != waived:
+            operations[op] += 1
+            rules |= held_to
     withheld.operations, withheld.rules = dict(operations), sorted(rules)
 
 
-def of_unsupported(scenario: Scenario, target: Backend, order: Order) -> Withheld | None:
-    """Gives what the scenario has that applies to `target` all the same.
+def _on_reference(scenario: Scenario, target: Backend) -> list[tuple[str, set[str]]]:
+    """Gives the operation of each call that `target` would get to, with the ids of the rules that it is held to."""
+    calls: list[tuple[str, set[str]]] = []
 
-    Calls are the same at any page size and in any dtype of 16 bits or more, so those limits excuse none. Any other
-    limit of the declaration does: fp8, `debug` and each option bring calls and rules of their own.
-    """
-    wide = [name for name in DTYPE_NAMES if not name.startswith("float8")]
-    any_page = replace(target, page_sizes=None, checks_calls=False)
-    if replace(any_page, dtypes=[*target.dtypes, *wide]).unsupported(scenario.config):
-        return None
-    withheld = Withheld()
-    with suppress(UnsupportedError):
-        add_rest(withheld, scenario.in_any_order() if order == "any" else scenario, target)
-    if any_page.unsupported(scenario.config):  # The rules of casts do depend on the dtype.
-        withheld.rules = []
-    return withheld if withheld.steps else None
-
-
-def _on_reference(scenario: Scenario, target: Backend) -> list[tuple[Call, set[str]]]:
-    """Gives each call with the ids of the rules that `target` would be held to in it."""
-    reference, before_each = replace(REFERENCE, profile=target.profile), []
-
-    def witness(*_: object) -> None:
-        before_each.append(set(EXPECTED.get()))
+    def close_the_last() -> None:
+        if calls:
+            calls[-1][1].update(EXPECTED.get())
         EXPECTED.get().clear()
 
-    with suppress(BadInputError, UnsupportedError):
-        done = run(scenario, reference, replace(reference, keeps_padding_slot=target.keeps_padding_slot), witness)
-        return list(zip(done.calls, [*before_each[1:], done.rules], strict=False))
-    return []
+    def witness(call: Call, _: int) -> None:
+        close_the_last()
+        calls.append((call.operation.op, set()))
+
+    try:
+        run(scenario, REFERENCE, target, witness)
+    except (BadInputError, UnsupportedError):
+        return calls[:-1]
+    close_the_last()
+    return calls

@@ -1,19 +1,18 @@
 """Holds what a backend declares against what its cases compared. A verdict needs evidence for all of it.
 
-An operation or a rule applies to a component if one of its required cases has it. So only a case that was waived or
-unsupported can leave one out, and such a case says what it would have compared.
+An operation or a rule applies to a component if a required case has it, or what is left of that case within the
+backend's limits. So only a waiver, or a refusal that the backend did not declare, can leave one out. Such a case says
+what it would have compared.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
-
-import msgspec
 
 from kvconform.conformance.catalog import COMPONENTS, all_cases
 from kvconform.contract.configs import DTYPE_NAMES
 from kvconform.verdict.model import BackendReport, Result
+from kvconform.verdict.remainder import with_value
 from kvconform.verdict.words import listed
 from kvconform.worker.facts import Facts, Limits
 
@@ -108,10 +107,5 @@ def _takes(name: str, field: str, value: Any) -> bool:
     """Says whether the contract lets a component have this value. A token allocator has only page size 1, say."""
     if field not in COMPONENTS[name].config_type.__struct_fields__:
         return False
-    config = next(case for case in all_cases() if case.id.startswith(f"{name}/")).scenario(0).config
-    fields = msgspec.structs.asdict(config)
-    if field == "page_size":  # A pool holds whole pages.
-        fields |= {key: size * value for key, size in fields.items() if "size" in key and type(size) is int}
-    with suppress(ValueError):
-        return type(config)(**fields | {field: value}) is not None
-    return False
+    configs = (case.scenario(0).config for case in all_cases() if case.id.startswith(f"{name}/"))
+    return with_value(next(configs), field, value) is not None

@@ -34,7 +34,7 @@ class Cost(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Withheld(msgspec.Struct, omit_defaults=True):
-    """What a case would have compared, but for the failures that waivers cover or because it is unsupported."""
+    """What a case would have compared, but for a waived failure or a refusal that the backend did not declare."""
 
     steps: int = 0
     operations: dict[str, int] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import rules
-from kvconform.verdict.evidence import Evidence
+from kvconform.verdict.evidence import Evidence, by_component
 from kvconform.verdict.model import BackendReport, Report
 from kvconform.verdict.words import counted, listed
 from kvconform.worker.facts import Facts, Limits
@@ -46,6 +46,7 @@ def not_tested(report: Report, backend: BackendReport, facts: Facts) -> Iterator
     if reasons := Counter(result.message for result in declared if result.outcome == "unsupported"):
         counts = [f"{why.removeprefix(f'backend {facts.name} ')} ({count})" for why, count in reasons.most_common()]
         yield f"{counted(reasons.total(), 'unsupported case')} of the declared components: {listed(counts, 6)}."
+    yield from _never_called(backend, facts)
     if steps := withheld_steps(backend):
         yield f"{counted(steps, 'step')} after the failures that waivers cover."
     checked = Evidence(backend.results).rules
@@ -56,6 +57,16 @@ def not_tested(report: Report, backend: BackendReport, facts: Facts) -> Iterator
 
 def withheld_steps(backend: BackendReport) -> int:
     return sum(result.withheld.steps for result in backend.results if result.withheld and result.withheld.waivers)
+
+
+def _never_called(backend: BackendReport, facts: Facts) -> Iterator[str]:
+    """An operation may be illegal within the backend's limits, as a plain `alloc` is on a paged SWA allocator."""
+    for name, results in by_component(backend).items():
+        outcomes, made = {result.outcome for result in results}, Evidence(results).operations
+        if made and name in COMPONENTS and outcomes <= {"passed", "unsupported"}:
+            declared = [op for op in COMPONENTS[name].operations if (name, op) not in facts.limits.left_out]
+            if idle := [op for op in declared if op not in made]:
+                yield f"Operations of {name} that no case made: {listed(idle)}."
 
 
 def _undeclared(facts: Facts) -> Iterator[str]:
