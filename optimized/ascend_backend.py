@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from kvconform.contract import Backend
-from kvconform.optimized import allocators
 from kvconform.optimized.allocators.ascend import with_int32_slots
-from kvconform.optimized.backend import assemble
+from kvconform.optimized.backend import assemble, classes_in
 from kvconform.optimized.kernels import npu
 from kvconform.optimized.pools.ascend import AscendHybridReqToTokenPool, AscendMhaPool, AscendMlaPool
 
 _CLASSES: dict[str, Callable[..., Any]] = {
-    **{name: with_int32_slots(cls) for name, cls in allocators.CLASSES.items()},
+    **{name: with_int32_slots(cls) for name, cls in classes_in("allocators").items()},
     "pool.hybrid_req_to_token": AscendHybridReqToTokenPool,
     "pool.mla": AscendMlaPool,
 }

@@ -3,24 +3,27 @@
 import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal
+from importlib import import_module
+from typing import Any, Literal
 
 import torch
 
-from kvconform import optimized
 from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.optimized.kernels import Kernels, cpu, portable
 from kvconform.optimized.kernels.compressor import CompressorKernels
 from kvconform.optimized.kernels.portable import compressor as portable_compressor
 from kvconform.optimized.promises import NEVER_WAITS
 
-_CLASSES = {
-    component: cls
-    for family in pkgutil.iter_modules(optimized.__path__, "kvconform.optimized.")
-    if family.ispkg
-    for component, cls in getattr(pkgutil.resolve_name(family.name), "CLASSES", {}).items()
-}
-"""Each subpackage that has components names their classes in `CLASSES`."""
+
+def classes_in(folder: str) -> dict[str, type[Any]]:
+    """Each module that implements components names their classes in `CLASSES`."""
+    package = import_module(f"kvconform.optimized.{folder}")
+    modules = [import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__)]
+    return {name: cls for module in (package, *modules) for name, cls in getattr(module, "CLASSES", {}).items()}
+
+
+_FOLDERS = ("allocators", "pools", "compressor", "caches", "lifecycle", "tiers")
+_CLASSES = {name: cls for folder in _FOLDERS for name, cls in classes_in(folder).items()}
 
 
 def assemble(

@@ -1,4 +1,4 @@
-"""The reference as a backend. Each subpackage names its components' classes in `CLASSES`."""
+"""The reference as a backend. Each module that implements components names their classes in `CLASSES`."""
 
 import pkgutil
 
@@ -11,9 +11,9 @@ REFERENCE = Backend(
     name="reference",
     factories={
         component: cls
-        for family in pkgutil.iter_modules(reference.__path__, "kvconform.reference.")
-        if family.ispkg
-        for component, cls in pkgutil.resolve_name(family.name).CLASSES.items()
+        for module in pkgutil.walk_packages(reference.__path__, "kvconform.reference.")
+        if module.name != __name__
+        for component, cls in getattr(pkgutil.resolve_name(module.name), "CLASSES", {}).items()
     },
     device=torch.device("cpu"),
     mode="hardware",

@@ -50,3 +50,6 @@ class HiSparseAllocator(HiSparseBase[PagedAllocator]):
 
     def _keys_of(self, slots: Tensor) -> Tensor:
         return slots
+
+
+CLASSES = {"allocator.hisparse": HiSparseAllocator}

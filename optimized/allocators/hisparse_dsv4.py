@@ -126,3 +126,6 @@ class HiSparseDsv4Allocator(HiSparseBase[SwaAllocator]):
     def _newest_place(self, num_mapped: int, need_size: int) -> int | None:
         last_page = need_size - self.hisparse_page_size
         return last_page if 0 <= last_page < num_mapped else None
+
+
+CLASSES = {"allocator.hisparse_dsv4": HiSparseDsv4Allocator}

@@ -65,3 +65,6 @@ class MambaAllocator:
     def alloc_group_end(self) -> None:
         self._slots.release_pages(self._reserve)
         self._reserve, self._grouping = self._no_slots, False
+
+
+CLASSES = {"allocator.mamba": MambaAllocator}

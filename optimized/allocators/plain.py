@@ -103,3 +103,6 @@ class PagedAllocator(_PlainAllocator, ExtendingAllocator):
             self._held_segment_pages.append(self._pages.segment_pages(slots, start_pos))
         else:
             self._pages.release_segment(slots, start_pos)
+
+
+CLASSES = {"allocator.token": TokenAllocator, "allocator.paged": PagedAllocator}

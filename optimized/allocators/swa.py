@@ -251,3 +251,6 @@ class SwaAllocator(ExtendingAllocator):
         peers = self._peers_by_page[self._pages_of(slots)]
         check_unique(peers[peers > 0], "window slot")
         self._window.check_allocated(peers[peers > 0], self._held_in_window())
+
+
+CLASSES = {"allocator.swa": SwaAllocator}

@@ -229,3 +229,6 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         pages = slots // self.page_size
         held = torch.cat([pages[:0], *self._held_both, *self._held_full, *self._held_segments]) // self.page_size
         check_none((self.full_v2p_page_table[pages] <= 0) | torch.isin(pages, held), slots, "slot {} is already free")
+
+
+CLASSES = {"allocator.unified_swa": UnifiedSwaAllocator}

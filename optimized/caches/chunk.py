@@ -37,3 +37,6 @@ class ChunkCache(Cache):
     def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
         self.free_kv_row(req.kv, [(req.kv.cache_protected_len, kv_len_to_handle)])
         self._drop_lock(req)
+
+
+CLASSES = {"cache.chunk": ChunkCache}

@@ -164,3 +164,6 @@ def _running_state(req: Req) -> Tensor:
     if req.kv.mamba_pool_idx is None:
         raise IllegalCallError("the request has no state slot")
     return req.kv.mamba_pool_idx.view(1)
+
+
+CLASSES = {"cache.mamba_radix": MambaRadixCache}

@@ -45,3 +45,6 @@ def _raw(digest: str | None) -> bytes:
         raise IllegalCallError(f"a digest is not hexadecimal: {error}") from error
     check(len(raw) == 32 and len(digest) == 64, "a digest must have 64 hex digits")
     return raw
+
+
+CLASSES = {"storage.page_hash": PageHasher}

@@ -172,3 +172,6 @@ class RadixCache(Tree):
                 key, self._row(kv), state, kv.cache_protected_len, kv.swa_evicted_seqlen, chunked, req.priority
             )
         )
+
+
+CLASSES = {"cache.radix": RadixCache}

@@ -172,3 +172,6 @@ class SwaRadixCache(SidedCache):
             retain_floor=(units & -self.page_size) - self._window,
         )
         super().cache_unfinished_req(req, chunked)
+
+
+CLASSES = {"cache.swa_radix": SwaRadixCache}

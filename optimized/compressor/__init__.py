@@ -1,14 +1,6 @@
 """The DeepSeek-V4 compressor. A plan's cost follows its entries: each row works out which token it stands for."""
 
-from kvconform.optimized.compressor.components import Compressor, DecodePlanner, PrefillPlanner
 from kvconform.optimized.compressor.plans import CompressorDecodePlan, CompressorPrefillPlan
 from kvconform.optimized.compressor.step import compress_forward, gather_windows
 
-__all__ = ["CLASSES", "CompressorDecodePlan", "CompressorPrefillPlan", "compress_forward", "gather_windows"]
-
-CLASSES = {
-    "compressor.decode_plan": DecodePlanner,
-    "compressor.prefill_plan": PrefillPlanner,
-    "compressor.step": Compressor,
-    "compressor.windows": Compressor,
-}
+__all__ = ["CompressorDecodePlan", "CompressorPrefillPlan", "compress_forward", "gather_windows"]

@@ -41,3 +41,11 @@ class Compressor:
         values_and_scores = torch.zeros(shape, dtype=getattr(torch, config.dtype), device=device)
         values_and_scores[-1, -1, 1] = -torch.inf
         self.kv_score_buffer = values_and_scores.flatten(2)
+
+
+CLASSES = {
+    "compressor.decode_plan": DecodePlanner,
+    "compressor.prefill_plan": PrefillPlanner,
+    "compressor.step": Compressor,
+    "compressor.windows": Compressor,
+}

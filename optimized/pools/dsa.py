@@ -115,3 +115,6 @@ class DsaPool(MlaPool):
             whole = pages[:, None] * self.page_size + torch.arange(self.page_size, device=row.device)
             check(pages.all() and (whole.flatten()[: len(row)] == row).all(), "expected a row from a page's start")
         return pages
+
+
+CLASSES = {"pool.dsa": DsaPool}

@@ -132,3 +132,6 @@ def _find(table: Mapping[int, T], layer_id: int) -> T:
     if layer_id not in table:
         raise IllegalCallError(f"layer {layer_id} has no such buffer; layers {sorted(table)} do")
     return table[layer_id]
+
+
+CLASSES = {"pool.dsv4": Dsv4Pool}

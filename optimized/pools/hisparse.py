@@ -70,3 +70,6 @@ class HiSparseC4Pool(_DevicePool, Dsv4KvPool):
 
     def set_key_buffer(self, layer_id: int, loc: Tensor, cache_nope_fp8_rope_bf16_pack: PackedRows) -> None:
         super().set_key_buffer(layer_id, self._translate_loc_to_hisparse_device(loc), cache_nope_fp8_rope_bf16_pack)
+
+
+CLASSES = {"pool.hisparse_dsa": HiSparseDsaPool, "pool.hisparse_c4": HiSparseC4Pool}

@@ -190,3 +190,6 @@ def _as_block(layers: list[Tensor]) -> Tensor | None:
         if step < 0 or place != (first.untyped_storage().data_ptr(), first.storage_offset(), first.stride()[1:]):
             return None
     return first.as_strided((len(layers), *first.shape[1:]), (step, *first.stride()[1:]))
+
+
+CLASSES = {"pool.host_mha": HostPool, "pool.host_mla": HostPool}

@@ -150,3 +150,6 @@ class HybridReqToTokenPool(ReqToTokenPool):
             self._counter.wait_until(layer_id - self._start_layer)
         layer, cache = self._layers[layer_id], self.mamba_pool.mamba_cache
         return MambaState([conv[layer] for conv in cache.conv], cache.temporal[layer])
+
+
+CLASSES = {"pool.hybrid_req_to_token": HybridReqToTokenPool}

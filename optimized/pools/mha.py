@@ -68,3 +68,6 @@ class MhaPool(KvPool, PrefixWrites):
 
     def get_kv_size_bytes(self) -> tuple[int, int]:
         return self._k.nbytes, self._v.nbytes
+
+
+CLASSES = {"pool.mha": MhaPool}

@@ -41,3 +41,6 @@ class MlaPool(KvPool):
 
     def get_kv_size_bytes(self) -> int:
         return self._kv.nbytes
+
+
+CLASSES = {"pool.mla": MlaPool}

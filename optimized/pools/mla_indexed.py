@@ -80,3 +80,6 @@ class MlaIndexedPool(SplitMlaPool):
 
     def get_index_k_buffer(self, layer_id: int) -> Tensor:
         return self._pages(self._index_k, layer_id)
+
+
+CLASSES = {"pool.mla_indexed": MlaIndexedPool}

@@ -130,3 +130,6 @@ class Dsv4KvPool(PagePool):
         nope, rope = cache_k[:, :448], cache_k[:, 448:]
         values, scales = quantize(nope, 64, self._floor, self._kernels, self._debug)
         self.set_key_buffer(layer_id, loc, PackedRows(values, cast(rope, torch.bfloat16, None), scales))
+
+
+CLASSES = {"pool.dsv4_kv": Dsv4KvPool, "pool.dsv4_index": IndexPool}

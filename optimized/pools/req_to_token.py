@@ -111,3 +111,6 @@ class ReqToTokenPool:
         check_range(named, 1, self.size + 1, "row")
         check_unique(named, "row")
         check_none(torch.isin(named, torch.tensor(self.free_slots)), named, "row {} is already free")
+
+
+CLASSES = {"pool.req_to_token": ReqToTokenPool}

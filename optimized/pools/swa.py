@@ -125,3 +125,6 @@ class SwaPool:
         if self._transfer_counter is not None:
             self._transfer_counter.wait_until(layer_id)
         return found
+
+
+CLASSES = {"pool.swa": SwaPool}

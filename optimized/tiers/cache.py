@@ -87,3 +87,6 @@ class TieredCache(Retracting, Prefetcher):
             return False
         self._layers.wait_until(self.host_pool.layer_num - 1)
         return True
+
+
+CLASSES = {"cache.tiered": TieredCache}

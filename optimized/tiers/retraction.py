@@ -122,3 +122,6 @@ class SwaHostCache(Retracting, SwaRadixCache):
         full, window = (pool.available_size() for pool in self._pools)
         room = self._ranks.minimum({"host_room": full, "swa_host_room": window})
         return room["host_room"] >= lengths[0] and room["swa_host_room"] >= lengths[1]
+
+
+CLASSES = {"cache.swa_host": SwaHostCache}

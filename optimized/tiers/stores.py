@@ -130,3 +130,6 @@ def _pairs(keys: Sequence[str], pages: Sequence[bytes]) -> Iterable[tuple[str, b
 
 def _leading(pages: Iterable[bytes | None]) -> list[bytes]:
     return cast(list[bytes], list(takewhile(lambda page: page is not None, pages)))
+
+
+CLASSES = {"storage.store": MemoryStore, "storage.files": FileStore}

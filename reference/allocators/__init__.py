@@ -3,15 +3,10 @@
 from kvconform.contract import SwaConfig
 from kvconform.contract.allocators.hisparse import HiSparseDsv4Config
 from kvconform.contract.pools import KvPool
-from kvconform.reference.allocators.hisparse_dsa import HiSparseAllocator
 from kvconform.reference.allocators.hisparse_dsv4 import HiSparseDsv4Allocator, PageStartDsv4Allocator
-from kvconform.reference.allocators.mamba import MambaAllocator
-from kvconform.reference.allocators.paged import PagedAllocator
 from kvconform.reference.allocators.swa import SwaAllocator
 from kvconform.reference.allocators.swa_anywhere import AnywhereSwaAllocator
 from kvconform.reference.allocators.swa_page_start import PageStartSwaAllocator
-from kvconform.reference.allocators.token import TokenAllocator
-from kvconform.reference.allocators.unified import UnifiedSwaAllocator
 
 
 def swa_allocator(config: SwaConfig, kvcache: KvPool | None = None) -> SwaAllocator:
@@ -24,12 +19,4 @@ def dsv4_allocator(config: HiSparseDsv4Config, kvcache: KvPool | None = None) ->
     return (PageStartDsv4Allocator if config.free_rule == "page_start" else HiSparseDsv4Allocator)(config, kvcache)
 
 
-CLASSES = {
-    "allocator.token": TokenAllocator,
-    "allocator.paged": PagedAllocator,
-    "allocator.swa": swa_allocator,
-    "allocator.hisparse": HiSparseAllocator,
-    "allocator.hisparse_dsv4": dsv4_allocator,
-    "allocator.mamba": MambaAllocator,
-    "allocator.unified_swa": UnifiedSwaAllocator,
-}
+CLASSES = {"allocator.swa": swa_allocator, "allocator.hisparse_dsv4": dsv4_allocator}

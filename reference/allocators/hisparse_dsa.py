@@ -40,3 +40,6 @@ class HiSparseAllocator(HiSparseBase):
 
     def free_group_begin(self) -> None:
         """Does nothing, because a freed slot must lose its peer at once. Rules: allocator.group."""
+
+
+CLASSES = {"allocator.hisparse": HiSparseAllocator}

@@ -65,3 +65,6 @@ class MambaAllocator:
         self.queue.free(as_tensor(self.reserve))
         self.reserve = []
         self.in_group = False
+
+
+CLASSES = {"allocator.mamba": MambaAllocator}

@@ -94,3 +94,6 @@ class PagedAllocator(PlainAllocator, ExtendingAllocator):
         pages = list(dict.fromkeys(slot // self.page_size for slot in slots))
         self.pages.retire(pages)
         return pages
+
+
+CLASSES = {"allocator.paged": PagedAllocator}

@@ -22,3 +22,6 @@ class TokenAllocator(PlainAllocator):
     def _apply_held_frees(self) -> None:
         self.pages.put_back(self._held)
         self._held = []
+
+
+CLASSES = {"allocator.token": TokenAllocator}

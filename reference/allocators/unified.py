@@ -219,3 +219,6 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         preconditions.slots_in_pool(self, as_list(indices), first=-1)
         places = [(int(side.table[slot // self.page_size]), slot % self.page_size) for slot in as_list(indices)]
         return as_tensor(page * rows_per_page + offset if page >= 0 else 0 for page, offset in places)
+
+
+CLASSES = {"allocator.unified_swa": UnifiedSwaAllocator}

@@ -57,3 +57,6 @@ class ChunkCache(Cache):
         """Frees the request's slots up to that length, and releases its lock. Rules: lifecycle.release."""
         self.free_kv_row(req.kv, [(req.kv.cache_protected_len, kv_len_to_handle)])
         self._unlock_request(req)
+
+
+CLASSES = {"cache.chunk": ChunkCache}

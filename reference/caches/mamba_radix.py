@@ -181,3 +181,6 @@ def _own_state(req: Req) -> Tensor:
     preconditions.has_state(req.kv)
     assert req.kv.mamba_pool_idx is not None
     return req.kv.mamba_pool_idx.reshape(1)
+
+
+CLASSES = {"cache.mamba_radix": MambaRadixCache}

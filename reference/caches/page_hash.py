@@ -47,3 +47,6 @@ def _digest_bytes(digest: str | None) -> bytes:
         return b""
     preconditions.digest(digest)
     return bytes.fromhex(digest)
+
+
+CLASSES = {"storage.page_hash": PageHasher}

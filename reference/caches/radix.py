@@ -261,3 +261,6 @@ class RadixCache(TreeCache):
     def _detach(self, leaf: Node) -> None:
         assert leaf.parent is not None
         leaf.parent.children.remove(leaf)
+
+
+CLASSES = {"cache.radix": RadixCache}

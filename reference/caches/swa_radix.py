@@ -178,3 +178,6 @@ class SwaRadixCache(RadixCache):
         self.token_to_kv_pool_allocator.free_swa(as_tensor(node.slots))
         self.live.remove(node)
         freed.window_slots += len(node.slots)
+
+
+CLASSES = {"cache.swa_radix": SwaRadixCache}

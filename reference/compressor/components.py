@@ -45,3 +45,11 @@ class Compressor:
         row_size = (4 if ratio == 4 else 2) * config.head_dim
         self.kv_score_buffer = torch.zeros(num_pages, ratio, row_size, dtype=getattr(torch, config.dtype))
         self.kv_score_buffer[-1, -1, row_size // 2 :] = -math.inf
+
+
+CLASSES = {
+    "compressor.decode_plan": DecodePlanner,
+    "compressor.prefill_plan": PrefillPlanner,
+    "compressor.step": Compressor,
+    "compressor.windows": Compressor,
+}

@@ -124,3 +124,6 @@ class DsaPool(MlaPool):
     def _pages_of_row(self, indices: Tensor) -> list[int]:
         preconditions.dsa_row(indices, self._num_slots, self.page_size)
         return [slot // self.page_size for slot in as_list(indices)[:: self.page_size]]
+
+
+CLASSES = {"pool.dsa": DsaPool}

@@ -172,3 +172,6 @@ def _clear(rows: Tensor) -> None:
     values, scores = rows.chunk(2, dim=1)
     values.fill_(0)
     scores.fill_(-math.inf)
+
+
+CLASSES = {"pool.dsv4": Dsv4Pool}

@@ -99,3 +99,6 @@ class HiSparseC4Pool(_HiSparsePool, Dsv4KvPool):
         Rules: pool.translate, dsv4-pool.page.
         """
         super().set_key_buffer(layer_id, self.translate_loc_to_hisparse_device(loc), cache_nope_fp8_rope_bf16_pack)
+
+
+CLASSES = {"pool.hisparse_dsa": HiSparseDsaPool, "pool.hisparse_c4": HiSparseC4Pool}

@@ -156,3 +156,6 @@ class HostPool:
         preconditions.flat_page(data_page, self.dtype, sum(lengths))
         for part, values in zip(parts, torch.split(data_page.flatten(), lengths), strict=True):
             part.copy_(values.reshape(part.shape))
+
+
+CLASSES = {"pool.host_mha": HostPool, "pool.host_mla": HostPool}

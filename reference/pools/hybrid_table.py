@@ -141,3 +141,6 @@ class HybridReqToTokenPool(ReqToTokenPool):
         layer = self._config.mamba_layer_ids.index(layer_id)
         conv, temporal = self.mamba_pool.mamba_cache
         return MambaState([tensor[layer] for tensor in conv], temporal[layer])
+
+
+CLASSES = {"pool.hybrid_req_to_token": HybridReqToTokenPool}

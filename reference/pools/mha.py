@@ -67,3 +67,6 @@ class MhaPool(KvPool):
     def get_kv_size_bytes(self) -> tuple[int, int]:
         """Counts the bytes of all keys, and those of all values. Rules: pool.sizes."""
         return sum(k.nbytes for k in self._k), sum(v.nbytes for v in self._v)
+
+
+CLASSES = {"pool.mha": MhaPool}

@@ -53,3 +53,6 @@ class MlaPool(KvPool):
     def get_kv_size_bytes(self) -> int:
         """Counts the bytes of all rows. Rules: pool.sizes."""
         return sum(kv.nbytes for kv in self._kv)
+
+
+CLASSES = {"pool.mla": MlaPool}

@@ -74,3 +74,6 @@ class MlaIndexedPool(KvPool):
 
     def _in_pages(self, buffer: Tensor) -> Tensor:
         return buffer.view(-1, self.page_size, 1, buffer.shape[-1])
+
+
+CLASSES = {"pool.mla_indexed": MlaIndexedPool}

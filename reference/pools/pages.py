@@ -121,3 +121,6 @@ class Dsv4KvPool(PagePool):
         preconditions.set_key_buffer_fused(loc, cache_k)
         nope, scales = with_power_of_two_scales(cache_k[:, :448], self._floor)
         self.set_key_buffer(layer_id, loc, PackedRows(nope, cast(cache_k[:, 448:], torch.bfloat16), scales))
+
+
+CLASSES = {"pool.dsv4_kv": Dsv4KvPool, "pool.dsv4_index": IndexPool}

@@ -90,3 +90,6 @@ class ReqToTokenPool:
 
 def _rows_of(reqs: Sequence[Request]) -> list[int]:
     return [req.kv.req_pool_idx for req in reqs if req.kv.req_pool_idx is not None]
+
+
+CLASSES = {"pool.req_to_token": ReqToTokenPool}

@@ -134,3 +134,6 @@ class SwaPool:
         if self.full_to_swa_index_mapping is None:
             return [0] * len(as_list(indices))
         return as_list(self.translate_loc_from_full_to_swa(indices))
+
+
+CLASSES = {"pool.swa": SwaPool}

@@ -87,3 +87,6 @@ class TieredCache(Retraction, Prefetching):
 
     def _has_host_room(self, lengths: list[int]) -> bool:
         return self.host_room_for(lengths[0]) >= lengths[0]
+
+
+CLASSES = {"cache.tiered": TieredCache}

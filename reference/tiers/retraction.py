@@ -140,3 +140,6 @@ class SwaHostCache(Retraction, SwaRadixCache):
     def _has_host_room(self, lengths: list[int]) -> bool:
         here = {"host_room": self.host_pool.available_size(), "swa_host_room": self.swa_host_pool.available_size()}
         return all(room >= length for room, length in zip(self._ranks.minimum(here).values(), lengths, strict=True))
+
+
+CLASSES = {"cache.swa_host": SwaHostCache}

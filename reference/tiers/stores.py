@@ -145,3 +145,6 @@ def _name_of(scope: Scope) -> str:
 def _file_content(scope: Scope, key: str, page: bytes) -> bytes:
     """Gives the bytes of a page's file. The checksum covers the names too, so a misplaced file is a miss."""
     return FIRST_LINE + hashlib.sha256(_name_of(scope).encode() + key.encode() + page).digest() + page
+
+
+CLASSES = {"storage.store": MemoryStore, "storage.files": FileStore}
