@@ -66,6 +66,11 @@ def test_a_search_says_when_it_is_smaller():
     assert (whole.fitted, small.fitted) == ([], ["the search has smaller bounds, as the backend is interpreted"])
 
 
+def test_a_port_gets_the_whole_search_however_it_runs():
+    port = replace(with_kernels("chip", CPU, store=lambda *_, **__: None), mode="interpreted")
+    assert planned("allocator.mamba/search/three-slots", port).searched["depth"] == 3
+
+
 def test_each_allocator_table_and_tree_is_searched():
     due = {name for name in COMPONENTS if name.startswith(("allocator.", "cache.")) or name.endswith("req_to_token")}
     assert components_with("/search/", "standard") == components_with("/search/", "deep") == due - {"cache.swa_host"}

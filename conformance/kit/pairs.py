@@ -56,6 +56,8 @@ def covering_rows(choices: Choices, is_legal: Callable[[Row], bool], together: i
 
     If `together` is 1, the rows cover single values in place of pairs.
     """
+    if not all(choices.values()):
+        return
     together = min(together, len(choices))
 
     def covered(row: Row) -> set[_Pair]:

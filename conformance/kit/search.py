@@ -15,7 +15,7 @@ from kvconform.engine.scenario import Case, Level, Plan, Scenario
 from kvconform.engine.search import Bounds, Space, search
 
 _SMALLEST = {"emulated": Bounds(1, 1), "interpreted": Bounds(1, 0)}
-"""Such backends are slow, and never get `conforms`. Their deep level has the bounds of the standard one."""
+"""The bounds for kvconform's own backends in a slow mode. At the deep level, those get the standard bounds."""
 _PLANS: dict[object, Plan] = {}
 """A search draws nothing, so backends with the same limits share its plan."""
 

@@ -38,7 +38,7 @@ class Tick(Move, frozen=True):
 
 def cached_prompt(length: int) -> list[Move]:
     """Serves a prompt of its own topic. It then holds the low slots, until the pool runs short."""
-    return [Arrive(length, topic=9), Tick(), Tick()] if length else []
+    return [Arrive(length, topic=9), Tick(Policy(chunk=length))] if length else []
 
 
 class Abort(Move, frozen=True):

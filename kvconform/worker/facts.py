@@ -59,8 +59,13 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
         return self if self.is_simulated() else msgspec.structs.replace(self, mode="interpreted")
 
     def target(self) -> Backend:
-        """The reference with this backend's name, mode, profile and limits. Cases are planned on it."""
-        fields: dict[str, Any] = msgspec.structs.asdict(self.limits) | {"mode": self.mode}
+        """The reference with this backend's name, profile and limits. Cases are planned on it.
+
+        A slow mode makes some cases smaller. It does so only for kvconform's own code, whose host logic `torch` runs
+        at full size. So the target of a port, or of SGLang, has the mode `hardware` however that runs.
+        """
+        is_ours = self.port is not None and self.port == Port(self.port.version)
+        fields: dict[str, Any] = msgspec.structs.asdict(self.limits) | {"mode": self.mode if is_ours else "hardware"}
         return replace(REFERENCE, name=self.name, profile=self.profile, **fields)
 
 

@@ -117,19 +117,18 @@ class WithHostPool(Move, frozen=True):
 
 
 def _sizes(page_size: int, window: bool, taken: int) -> dict[str, int]:
-    """Each pool has room for `taken` slots, and for some pages."""
+    """Each pool has some pages, and those on the device have `taken` more slots."""
     unit = max(page_size, 4)
-    sizes = {"size": 8 * unit + taken, "host_size": 4 * unit + taken, "max_context_len": 32 + taken}
+    sizes = {"size": 8 * unit + taken, "host_size": 4 * unit, "max_context_len": 32 + taken}
     return sizes | (
-        {"size_swa": 8 * unit + taken, "sliding_window_size": 6, "host_size_swa": 4 * unit + taken} if window else {}
+        {"size_swa": 8 * unit + taken, "sliding_window_size": 6, "host_size_swa": 4 * unit} if window else {}
     )
 
 
 def _draw(
     component: Component, random: Random, num_ticks: int, window: bool = False, taken: int = 0, **fields: Any
 ) -> Scenario:
-    """A prompt of `taken` tokens goes to the host first, so that later backups lie past it."""
-    steps: list[Step] = [moves.Arrive(taken, 9, topic=9), moves.Tick(), moves.Retract(back_up=True)] if taken else []
+    steps: list[Step] = [*moves.cached_prompt(taken)]
     for _ in range(num_ticks):
         lengths = random.randint(1, 11), random.randint(2, 9), random.randrange(16)
         chances: dict[float, Step] = {
