@@ -93,6 +93,15 @@ def test_a_declared_page_size_or_dtype_that_no_case_compared_is_a_gap(run_port):
     ]
 
 
+def test_a_declared_operation_that_is_always_refused_is_a_gap(run_port):
+    report = run_port("dodges_clear", STORIES)[2]
+    (backend,) = report.backends
+    backend.results = [each for each in backend.results if each.outcome != "not run"]
+    judge(report)
+    assert backend.verdict == "incomplete"
+    assert re.match(rf"no call of clear\b.* on {TOKEN} was compared", backend.reasons[0])
+
+
 def test_a_kernel_in_the_interpreter_makes_the_run_interpreted(run_port):
     _, output, report = run_port("interpreted_in_secret", f"{SMALL}/story")
     assert report.backends[0].facts.mode == "interpreted"

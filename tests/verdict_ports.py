@@ -11,6 +11,7 @@ import torch
 import triton.language as tl
 
 from kvconform.backends import with_kernels
+from kvconform.engine.errors import UnsupportedError
 from kvconform.optimized.kernels import portable
 from kvconform.optimized.kernels.portable import compressor
 from kvconform.optimized.kernels.triton import compressor as triton_compressor
@@ -135,6 +136,13 @@ def without_clear(device):
 
 def without_groups(device):
     return replace(sound(device), left_out=[(TOKEN, "free_group_begin"), (TOKEN, "free_group_end")])
+
+
+def dodges_clear(device):
+    def clear(_):
+        raise UnsupportedError("not today")
+
+    return _token(device, clear=clear)
 
 
 def one_off(device):

@@ -156,7 +156,9 @@ class Checker:
         try:
             found = self._run(Plan([left]), tally)
         except UnsupportedError:  # Its declaration has all these calls, and yet the backend refused one.
-            add_rest(tally.withheld, left, self._target)
+            # That is how the adapter declares the limits of SGLang's own methods. The report lists its reasons.
+            if self.facts.port and self.facts.port.other_code == "kvconform":
+                add_rest(tally.withheld, left, self._target)
             return None, None
         tally.result.fitted.append("an unsupported case ran those of its calls that fit")
         return found
