@@ -14,8 +14,8 @@ from kvconform.engine.plan import Trial
 from kvconform.engine.runner import run
 from kvconform.engine.scenario import Plan, Scenario, Session, Step
 
-TOUR_LENGTH = 150
-"""After this many moves a tour ends, so that a failure is quick to shrink."""
+TOUR_LENGTH = 60
+"""After this many moves a tour ends, so that a failure is quick to shrink and a waived one hides little."""
 
 History = tuple[int, ...]
 """Moves, each by its place in the space's steps."""

@@ -31,6 +31,10 @@ def _room() -> Iterator[None]:
         raise
 
 
+def _no_backup(*_: Any, **__: Any) -> None:
+    raise UnsupportedError("SGLang makes no CPU copy of the unified buffer")
+
+
 class Lifecycle:
     """Its other functions are those of the module `common`."""
 
@@ -46,6 +50,7 @@ class Lifecycle:
             raise UnsupportedError(
                 "with pages or the extra buffer, SGLang's tree stores the states that its forward pass tracks"
             )
+        self._is_unified = config.unified
         self._sglang, self._common, self._allocation = sglang, common, sglang.find("mem_cache.allocation")
         if kvcache is None and not config.unified:
             # The pool holds float32, which SGLang's Ascend pool can write only in its form for FIA.
@@ -58,6 +63,8 @@ class Lifecycle:
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(self._common, name)
+        if name == "retraction_backup" and self._is_unified:
+            function = _no_backup
 
         @wraps(function)
         def call(*arguments: Any, **keywords: Any) -> Any:
