@@ -23,7 +23,7 @@ def classes_in(folder: str) -> dict[str, type[Any]]:
 
 
 _FOLDERS = ("allocators", "pools", "compressor", "caches", "lifecycle", "tiers")
-_CLASSES = {name: cls for folder in _FOLDERS for name, cls in classes_in(folder).items()}
+_CLASSES: dict[str, Callable[..., Any]] = {name: cls for folder in _FOLDERS for name, cls in classes_in(folder).items()}
 
 
 def assemble(

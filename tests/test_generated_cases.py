@@ -15,12 +15,14 @@ from kvconform.engine.runner import run
 from kvconform.engine.values import to_json
 from kvconform.faults import FAULTS
 from kvconform.faults.fault import gives, kind
+from kvconform.plugin.memory import room_for
 from kvconform.reference.backend import REFERENCE
 from kvconform.worker.facts import facts_of
 
 CPU = torch.device("cpu")
 CASES = {case.id: case for case in all_cases()}
 TORCH = load_backend("torch", "cpu")
+HUGE = "pool.mha/large/offsets-past-32-bits"
 WITHOUT_SLOTS = {"storage.page_hash", "storage.store", "storage.files"}
 
 
@@ -166,3 +168,11 @@ def test_the_standard_level_reaches_slots_past_16_bits(component):
 
 def test_the_deep_level_has_a_huge_buffer_in_each_pool():
     assert components_with("/large/offsets-past-32-bits", "deep") == {name for name in COMPONENTS if "pool." in name}
+
+
+def test_a_small_machine_skips_a_huge_case(monkeypatch):
+    monkeypatch.setattr("kvconform.plugin.memory.MIN_MEMORY_GIB", 1 << 20)
+    with pytest.raises(UnsupportedError, match="need a machine with"), room_for(CASES[HUGE]):
+        pass
+    with room_for(CASES["pool.mha/large/past-16-bits"]):
+        assert not CASES["pool.mha/large/past-16-bits"].is_huge

@@ -16,6 +16,7 @@ from kvconform.engine.scenario import Case, Level, Move, Plan, Scenario, Session
 
 SLOT_16 = 1 << 16
 """The first slot that 16 bits cannot hold."""
+_HUGE = "offsets-past-32-bits"
 
 Weights = dict[Callable[[], Move], float]
 """Functions that each draw a move, and how often each is chosen."""
@@ -48,7 +49,7 @@ def past_16_bits(length: int, name: str = "", level: Level = "standard", /, **fi
 
 def past_32_bits(length: int, name: str = "", /, **fields: Any) -> dict[str, Variant]:
     """A large variant whose fields give it a buffer of over 4 GiB. Its int32 slots overflow as byte offsets."""
-    return {f"offsets-past-32-bits{name and '-'}{name}": Variant("deep", length, IndexForm("int32"), **fields)}
+    return {f"{_HUGE}{name and '-'}{name}": Variant("deep", length, IndexForm("int32"), **fields)}
 
 
 class Options:
@@ -85,7 +86,7 @@ class Traffic:
         for kind, variants in ((self.kind, {**self.variants, **self._index_forms()}), ("large", self.large)):
             for name, variant in variants.items():
                 build, fit = partial(self._build, variant), partial(self._fit, variant)
-                yield Case(f"{self.component.name}/{kind}/{name}", variant.level, build, fit)
+                yield Case(f"{self.component.name}/{kind}/{name}", variant.level, build, fit, name.startswith(_HUGE))
         if options := self.options:
             levels: dict[str, tuple[Level, int]] = {"pairs": ("standard", 1), "pairs-long": ("deep", 6)}
             for name, (level, times) in levels.items():

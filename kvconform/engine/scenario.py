@@ -121,6 +121,8 @@ class Case:
     """Gives its scenario for a backend with no limits, or the first if it has several."""
     fit: Callable[[Random, Backend], Plan] | None = None
     """Gives its scenarios, from the reference with a backend's limits. Without it, every backend gets the same."""
+    is_huge: bool = False
+    """Its pools take about 9 GiB, so a machine runs one such case at a time."""
 
     def scenario(self, seed: int) -> Scenario:
         return self.build(Random(f"{seed} {self.id}"))

@@ -15,6 +15,7 @@ from kvconform.engine.plan import plan
 from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
 from kvconform.engine.runner import Failure, Run
 from kvconform.engine.scenario import Case, Plan, Scenario
+from kvconform.plugin.memory import room_for
 from kvconform.plugin.withheld import add_rest
 from kvconform.verdict import model
 from kvconform.verdict.folder import TRACES
@@ -91,7 +92,8 @@ class Checker:
         try:
             planned = plan(case, seed, self._target, order)
             tally = _Tally(Result(case.id, "passed", searched=dict(planned.searched), fitted=list(planned.fitted)))
-            failed, waiver = self._run(planned, tally)
+            with room_for(case):
+                failed, waiver = self._run(planned, tally)
         except UnsupportedError as error:
             tally = _Tally(Result(case.id, "unsupported", message=str(error)))
             failed, waiver = self._run_remainder(case, tally)
