@@ -137,7 +137,7 @@ def test_no_damaged_trace_gives_a_traceback(kvconform, write_lines, folder, data
     lines[0].pop("steps", None)
     holder, key = data.draw(st.sampled_from([place for line in lines for place in _places(line)]))
     holder[key] = data.draw(st.sampled_from([None, True, -1, 0, 1, 2**31 - 1, 2**70, 0.5, "x", [], [[0]], {}]))
-    assert kvconform("replay", write_lines(*lines), "--backend", "torch")[0] in (0, 1, 2)
+    assert kvconform("replay", write_lines(*lines), "--backend", "torch", "--in-process")[0] in (0, 1, 2)
 
 
 @pytest.mark.parametrize(
