@@ -108,7 +108,8 @@ def test_each_step_has_the_buffers_after_it_but_not_the_padding_slot(exported, t
 
 def test_each_scenario_gets_a_file_and_a_case_that_no_trace_holds_is_named(exported, tmp_path, monkeypatch):
     def case(name, *sizes):
-        scenarios = [Scenario(TOKEN, TokenConfig(size=size), [Call(op.Alloc(1)), Call(op.Alloc(2))]) for size in sizes]
+        steps = [Call(op.Alloc(1)), Call(op.Alloc(2))]
+        scenarios = [Scenario(TOKEN, TokenConfig(size=size), steps, order="any") for size in sizes]
         return Case(f"allocator.token/search/{name}", "standard", lambda _: scenarios[0], lambda *_: Plan(scenarios))
 
     cases = [case("small", 2, 4), case("huge", 2, 2**30)]

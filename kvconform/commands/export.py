@@ -21,7 +21,7 @@ from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.jsonl import write_whole
 from kvconform.engine.plan import plan
 from kvconform.engine.runner import Run, run
-from kvconform.engine.scenario import Case, Scenario, Session
+from kvconform.engine.scenario import Call, Case, Scenario, Session
 from kvconform.engine.trace import encode_trace, read_trace
 from kvconform.engine.values import to_json
 from kvconform.reference.backend import REFERENCE
@@ -91,8 +91,8 @@ def _write_case(case: Case, seed: int, target: Backend, folder: Path) -> dict[st
         write_whole(folder / name, gzip.compress(text, compresslevel=6, mtime=0))
         stored = read_trace(folder / name, COMPONENTS, as_text=True).steps
         for call, read in zip(done.calls, stored, strict=True):
-            if type(getattr(read, "operation", None)) is not type(call.operation):
-                raise BadInputError(f"its {call.operation.op} is not that of a trace")
+            if not isinstance(read, Call) or type(read.operation).run is not type(call.operation).run:
+                raise BadInputError(f"its {call.operation.op} is not the call of that name in a trace")
         digests[name] = digest(folder / name)
     return digests
 
@@ -113,8 +113,9 @@ class _Observer:
 
 
 def _with_observations(scenario: Scenario, target: Backend) -> Run:
+    """A case may run in any order, to spare the reference a huge pool. Its trace needs the results all the same."""
     observer = _Observer()
-    done = run(replace(scenario, steps=[observer, *scenario.steps]), target, None, observer.note)
+    done = run(replace(scenario, steps=[observer, *scenario.steps], order="exact"), target, None, observer.note)
     assert done.failure is None, done.failure
     after = [*observer.states[1:], observer.session.state]
     return replace(done, calls=[replace(call, state=state) for call, state in zip(done.calls, after, strict=False)])
