@@ -57,6 +57,15 @@ def unruly(device):
     return REFERENCE.with_class("allocator.token", Unruly)
 
 
+class Stuck(Unruly):
+    def alloc(self, need_size):
+        return super().alloc(HANG)
+
+
+def hangs(device):
+    return REFERENCE.with_class("allocator.token", Stuck)
+
+
 def forkable(device):
     return replace(unruly(device), forkable=True)
 
@@ -113,20 +122,27 @@ def test_a_crash_shows_though_children_hold_the_connection_and_they_end_too(name
         assert eventually(lambda: not alive(Path("pids").read_text().split()))
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
-def test_a_signal_to_a_command_leaves_no_process_and_no_folder(write_lines, tmp_path_factory, number, code):
-    trace = write_lines(HEADER, {"op": "alloc", "args": {"need_size": HANG}, "returns": [1, 2, 3, 4]})
+@pytest.mark.parametrize(
+    ("words", "number", "code"),
+    [
+        (["run", "-k", "allocator.token/story/"], signal.SIGTERM, 2),
+        (["replay", "input.jsonl"], signal.SIGTERM, 130),
+        (["replay", "input.jsonl"], signal.SIGKILL, -9),
+    ],
+)
+def test_a_signal_to_a_command_leaves_no_process_and_no_folder(write_lines, tmp_path_factory, words, number, code):
+    write_lines(HEADER, {"op": "alloc", "args": {"need_size": 1}, "returns": [1]})
     temporary = tmp_path_factory.mktemp("t")
     environment = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": str(Path(__file__).parents[1])}
-    command = [sys.executable, "-m", "kvconform", "replay", trace, "--backend", f"{__name__}:unruly"]
-    with subprocess.Popen(command, env=environment, start_new_session=True) as replay:
+    command = [sys.executable, "-m", "kvconform", *words, "--backend", f"{__name__}:hangs"]
+    with subprocess.Popen(command, env=environment, start_new_session=True) as child:
         try:
-            assert eventually(lambda: Path("pids").exists() or replay.poll() is not None)
-            started = descendants(replay.pid)
+            assert eventually(lambda: Path("pids").exists() or child.poll() is not None)
+            started = descendants(child.pid)
             assert set(map(int, Path("pids").read_text().split())) < set(started)
         finally:
-            os.killpg(replay.pid, number)
-    assert replay.returncode == code
+            os.killpg(child.pid, number)
+    assert child.returncode == code
     assert eventually(lambda: not alive(started))
     assert list(temporary.iterdir()) == []
 
