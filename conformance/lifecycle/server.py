@@ -56,7 +56,9 @@ class Server:
         """A view, by default up to the allocated length. Before the first extend it is the match."""
         if req.kv.req_pool_idx is None:
             assert req.prefix_indices is not None
-            return req.prefix_indices[start:end]
+            return req.prefix_indices[start:end].to(
+                self.table.req_to_token.device
+            )  # An empty match may be on the host.
         row: Tensor = self.table.req_to_token[
             req.kv.req_pool_idx, start : req.kv.kv_allocated_len if end is None else end
         ]
