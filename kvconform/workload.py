@@ -23,7 +23,7 @@ from kvconform.contract.rules import Rule
 from kvconform.engine.component import Operation, State
 from kvconform.engine.context import Context, IndexForm
 from kvconform.engine.errors import BadInputError, BrokenRuleError, Difference, UnsupportedError, expect
-from kvconform.engine.runner import _raised
+from kvconform.engine.runner import raised
 from kvconform.engine.scenario import Call, Move, Session, Step
 from kvconform.engine.values import Indices, Value, difference, within
 from kvconform.scheduling.requests import Request
@@ -68,7 +68,7 @@ def _blaming_the_backend() -> Iterator[None]:
     except (BadInputError, BrokenRuleError, UnsupportedError):
         raise
     except Exception as error:
-        raise _raised(error) from error
+        raise raised(error) from error
 
 
 @contextmanager

@@ -208,7 +208,7 @@ class _Session:
         except (BrokenRuleError, UnsupportedError):
             raise
         except Exception as error:
-            raise _raised(error) from error
+            raise raised(error) from error
         finally:
             self._place_costs()
 
@@ -291,7 +291,7 @@ def _check_refusal(result: Value, before: State, after: State) -> None:
         raise BrokenRuleError(rules.ILLEGAL_REFUSED, _after_refusal(found))
 
 
-def _raised(error: Exception) -> BrokenRuleError:
+def raised(error: Exception) -> BrokenRuleError:
     frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
     message = " ".join(str(error).split())[:300]
     if str(frame.f_globals.get("__name__")).startswith(_CALLERS):  # The call never reached the candidate.
