@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kvconform import __version__
 from kvconform.commands import export_index
-from kvconform.commands.replay_report import Results, describe, result_of
+from kvconform.commands.replay_report import Results
 from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import BackendUnavailableError
 from kvconform.engine.errors import BadInputError, UnsupportedError
@@ -25,6 +25,7 @@ from kvconform.verdict import summary
 from kvconform.verdict.files import write_report
 from kvconform.verdict.folder import TRACES
 from kvconform.verdict.model import Result
+from kvconform.verdict.results import describe, result_of
 from kvconform.worker.choice import choices
 from kvconform.worker.worker import DeadDeviceError, Worker
 

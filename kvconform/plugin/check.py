@@ -9,18 +9,17 @@ from dataclasses import replace
 import msgspec
 
 from kvconform.contract import rules
-from kvconform.engine.cause import cause
-from kvconform.engine.errors import Cell, UnsupportedError
+from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.plan import plan
 from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
 from kvconform.engine.runner import Failure, Run
 from kvconform.engine.scenario import Case, Plan, Scenario
 from kvconform.plugin.memory import room_for
 from kvconform.plugin.withheld import add_rest
-from kvconform.verdict import model
 from kvconform.verdict.folder import TRACES
-from kvconform.verdict.model import Cost, Result, Withheld
+from kvconform.verdict.model import Result, Withheld
 from kvconform.verdict.remainder import remainder
+from kvconform.verdict.results import describe, result_of, total
 from kvconform.verdict.waivers import Waiver
 from kvconform.worker.candidate import Outcome
 from kvconform.worker.worker import Worker
@@ -33,42 +32,20 @@ MOST_SHRUNK = 5
 """One bug fails many cases. So only this many causes get the time for a minimal example, and only this many cases of
 each cause are shrunk at all."""
 
-_OUTCOMES: dict[rules.Rule, model.Outcome] = {rules.NO_CRASH: "crashed", rules.IN_TIME: "timed out"}
-
 
 class _Tally:
-    """The sum of the outcomes of one case. It may have thousands of scenarios, so adding one is cheap."""
+    """The outcomes of one case's scenarios, and what waivers kept from being compared."""
 
     def __init__(self, result: Result) -> None:
         self.result, self.withheld = result, Withheld()
-        self._rules: set[str] = set()
-        self._configs: set[tuple[str | None, int | None]] = set()
-        self._costs: dict[Cost, None] = {}
-        self._counts: dict[str, Counter[str]] = {
-            name: Counter() for name in ("operations", "launches", "device_counts")
-        }
+        self._parts: list[Result] = []
 
     def add(self, outcome: Outcome, scenario: Scenario) -> None:
-        self.result.steps += outcome.steps
-        self.result.inexact_steps += outcome.inexact_steps
-        self.result.interpreted |= outcome.interpreted
-        self._rules |= outcome.rules
-        self._configs.add((getattr(scenario.config, "dtype", None), getattr(scenario.config, "page_size", None)))
-        for cost in outcome.costs:
-            found = cost.difference
-            self._costs[Cost(cost.rule.id, cost.operation, found.where, found.seen, cost.promised)] = None
-        for name, counts in self._counts.items():
-            counts.update(getattr(outcome, name))
+        self._parts.append(result_of(self.result.case, scenario, outcome))
 
     def total(self) -> Result:
         return msgspec.structs.replace(
-            self.result,
-            **{name: dict(counts) for name, counts in self._counts.items()},
-            rules=sorted(self._rules),
-            dtypes=sorted({dtype for dtype, _ in self._configs if dtype}),
-            page_sizes=sorted({size for _, size in self._configs if size}),
-            costs=list(self._costs),
-            withheld=self.withheld if self.withheld != Withheld() else None,
+            total(self.result, self._parts), withheld=self.withheld if self.withheld != Withheld() else None
         )
 
 
@@ -192,12 +169,10 @@ class Checker:
 
     def _describe(self, result: Result, failed: Run, waiver: Waiver | None, shrunk_from: int | None = None) -> None:
         assert failed.failure is not None
-        rule, found = failed.failure.rule, failed.failure.difference
         lines = describe_failure(failed, f"{result.case}, seed {self._options.seed}", self.facts, shrunk_from)
-        result.outcome = "waived" if waiver else _OUTCOMES.get(rule, "failed")
-        result.broken_rule, result.cause = rule.id, ", ".join(filter(None, cause(rule, found)))
-        result.message = "\n".join([f"waived   {waiver.reason}", *lines] if waiver else lines)
-        result.picture = list(found.cells or [Cell(found.where, found.due, found.seen)])
+        describe(result, failed.failure, [f"waived   {waiver.reason}", *lines] if waiver else lines)
+        if waiver:
+            result.outcome = "waived"
 
     def _shrink_seconds(self, key: str) -> float:
         self._causes[key] += 1

@@ -78,6 +78,8 @@ def _reshape_and_cache(
     slot_indices: Tensor,
 ) -> None:
     """torch_npu makes each input of this operator contiguous, in `ParamSetter::Input`."""
+    if not slot_indices.numel():
+        raise UnsupportedError("the vendor does not say what `_npu_reshape_and_cache` does with an empty batch")
     operator(key.contiguous(), value.contiguous(), key_cache, value_cache, slot_indices.contiguous())
 
 
