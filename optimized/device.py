@@ -24,7 +24,7 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
     An upload goes through fresh pinned memory. From pageable memory, CUDA may wait for the stream and torch_npu does.
     """
-    if not values.is_cpu or device.type == "cpu":
+    if not values.is_cpu or device.type in ("cpu", "meta"):  # Neither has pinned memory.
         return values.to(device)
     staged = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
     return staged.copy_(values).to(device, non_blocking=True)
