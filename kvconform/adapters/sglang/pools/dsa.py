@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from kvconform.adapters.sglang.installation import Installation
+from kvconform.adapters.sglang.limits import limit
 from kvconform.adapters.sglang.part import Part, accepted, not_on_ascend
 from kvconform.adapters.sglang.pools import arguments, limit_mla
 from kvconform.contract.pools.dsa import DsaConfig, HiSparseDsaConfig
@@ -37,7 +41,14 @@ def dsa(sglang: Installation, cls: Any, config: DsaConfig) -> Any:
         **optional,
     )
     limit_mla(sglang, pool)
+    if config.packed:
+        limit(pool, ["set_mla_kv_buffer"], _not_bfloat16)
     return pool
+
+
+def _not_bfloat16(layer: Any, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor) -> str | None:
+    """SGLang's quantizer copies the bytes of the rope part, with no cast."""
+    return None if cache_k_rope.dtype == torch.bfloat16 else "SGLang packs a DSA row from bfloat16 only"
 
 
 def _obstacle(sglang: Installation) -> str | None:
