@@ -189,7 +189,7 @@ class Release(OnRequest, frozen=True):
     def run(self, subject: Server, context: Context) -> None:
         req = subject.request(self.req)
         req.reasoning_tokens = int(self.reasoning)
-        subject.lifecycle.release_kv_cache(req, subject.cache, is_insert=self.is_insert)
+        subject.lifecycle.release_kv_cache(req, subject.cache, **{} if self.is_insert else {"is_insert": False})
         subject.live.pop(self.req, None)
 
 
