@@ -39,7 +39,7 @@ def test_a_planted_bug_breaks_its_rule_within_five_steps(backend, case, rule):
     candidate = load_backend(f"tests.broken:{backend}", "cpu")
     failed = run(CASES[case].scenario(0), REFERENCE, candidate)
     assert failed.failure.rule.id == rule
-    small = shrink(failed, REFERENCE, candidate, seconds=120)
+    small = shrink(failed, REFERENCE, candidate, seconds=30)
     assert small.failure.rule.id == rule
     assert len(small.calls) <= 5
 
