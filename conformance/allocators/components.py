@@ -68,4 +68,4 @@ class SwaComponent(AllocatorComponent):
 
 TOKEN = AllocatorComponent(TokenConfig, [*op.COMMON, op.Merge, Start])
 PAGED = AllocatorComponent(PagedConfig, [*op.EXTENDING, op.Merge, Start])
-SWA = SwaComponent(SwaConfig, [*op.EXTENDING, *op.WINDOW, Start])
+SWA = SwaComponent(SwaConfig, [*op.EXTENDING, *op.WINDOW, op.FreeSwaSegment, Start])

@@ -41,12 +41,17 @@ def _draw(
     page_size: int,
     taken: int = 0,
     order: Order = "exact",
+    window_segments: bool = False,
     **fields: Any,
 ) -> Scenario:
     """The traffic starts once `taken` slots are in use, so its own slots lie past those."""
     num_requests = random.randint(2, 12)
     requests = Requests(random, page_size, num_requests)
     weights = requests.weights() | (requests.of_a_window() if component is SWA else requests.of_one_pool())
+    if window_segments:
+        weights[lambda: window_moves.SlideSegment(random.randrange(num_requests), random.randint(0, 4))] = (
+            sum(weights.values()) / 5
+        )
     steps = weighted(random, weights, length)
     config = config_of(component, num_requests * random.randint(3, 6) + 1 + taken // page_size, page_size, **fields)
     if taken:
@@ -80,6 +85,8 @@ _PAGE_STARTS = {
     "page4-page-starts": Variant("standard", 60, page_size=4, free_rule="page_start"),
     "page1-page-starts-long": Variant("deep", 1000, page_size=1, free_rule="page_start"),
     "page4-page-starts-long": Variant("deep", 1000, page_size=4, free_rule="page_start"),
+    "page1-window-segments": Variant("standard", 60, page_size=1, free_rule="page_start", window_segments=True),
+    "page4-window-segments": Variant("smoke", 40, page_size=4, free_rule="page_start", window_segments=True),
 }
 _SEARCHED: dict[str, dict[str, Any]] = {
     "page2": {"page_size": 2},

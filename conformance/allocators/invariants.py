@@ -82,6 +82,7 @@ class SwaInvariants(PlainInvariants):
         self.ledgers = {"full_available_size": self.pool, "swa_available_size": self.window}
         self._still_mapped: list[int] = []
         self._unmaps_at_once = config.free_rule == "page_start" and self.group_holds_peers
+        self.group_holds_peers &= config.group_holds_peers()
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
         super().check(operation, name, result, before, after)

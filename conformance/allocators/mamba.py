@@ -74,11 +74,8 @@ class SlotInvariants:
 
 class MambaComponent(AllocatorComponent):
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
-        return {
-            "available_size": subject.available_size(),
-            "schedulable_available_size": subject.schedulable_available_size(),
-            "size": subject.size,
-        }
+        sizes = [name for name in ("available_size", "schedulable_available_size") if name not in backend.unobserved]
+        return {**{name: getattr(subject, name)() for name in sizes}, "size": subject.size}
 
     def invariants(self, config: Any) -> Invariants:
         return SlotInvariants(config.size, "available_size")

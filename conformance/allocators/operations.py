@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -117,6 +118,14 @@ class FreeSegment(Operation, frozen=True):
 
     def run(self, subject: Allocator, context: Context) -> None:
         subject.free_segment(context.slots("indices", self.indices), start_pos=self.start_pos)
+
+
+class FreeSwaSegment(FreeSwa, frozen=True):
+    op, rule, needs = "free_swa_segment", rules.SEGMENTS, MappingProxyType({"free_rule": "page_start"})
+    start_pos: Int
+
+    def run(self, subject: Any, context: Context) -> None:
+        subject.free_swa_segment(context.slots("indices", self.indices), start_pos=self.start_pos)
 
 
 class Piece(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -16,6 +16,20 @@ class Slide(Move, frozen=True):
         free(session, op.FreeSwa(rows_of(session)[self.request][: self.num_tokens]))
 
 
+class SlideSegment(Move, frozen=True):
+    """Frees, as one segment, the peers of a row's next whole pages that still have any."""
+
+    request: int
+    num_pages: int
+
+    def play(self, session: Session) -> None:
+        row, size = rows_of(session)[self.request], session.config.page_size
+        mapped = [bool(peer) for peer in session.state["swa_mapping"].tensor[row[::size]]] + [False]
+        first = mapped.index(True) if any(mapped) else 0
+        end = min(mapped.index(False, first), first + self.num_pages)
+        session.call(op.FreeSwaSegment(row[first * size : end * size], first * size))
+
+
 class GrowWithTail(Move, frozen=True):
     """Of the new pages, the first `skipped_pages` get no peers."""
 

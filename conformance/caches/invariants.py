@@ -130,5 +130,8 @@ class CacheInvariants:
         for side in sides(after):
             amount, size = _SIDES[side][2], f"{side}evictable_size"
             expect(rules.EVICTS_ENOUGH, f"result, {amount}", before[size] - after[size], result[amount])
-            if result[amount] < getattr(asked, amount):
+            due = getattr(asked, amount)
+            if isinstance(asked, op.EvictForDemand):
+                due -= before.get(f"{side or 'full_'}available_size", before.get("available_size"))
+            if result[amount] < due:
                 expect(rules.EVICTS_ENOUGH, f"{size} after falling short", 0, after[size])

@@ -91,7 +91,10 @@ def _make_room(session: Session, num_slots: int) -> bool:
         window, states = state.get("swa_available_size", num_slots), state.get("mamba_available_size", 1)
         return [max(num_slots - full, 0), max(num_slots - window, 0), max(1 - states, 0)]
 
-    if any(shortfalls()):
+    config = session.config
+    if config.evict_rule == "demand":
+        session.call(op.EvictForDemand(num_slots, num_slots * bool(config.size_swa), int(bool(config.mamba_size))))
+    elif any(shortfalls()):
         session.call(op.EvictForAlloc(*shortfalls()))
     return not any(shortfalls())
 

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -16,11 +17,11 @@ from kvconform.contract.caches import (
     EvictParams,
     IncLockRefResult,
     InsertParams,
+    KVDemand,
     MambaPrefixCache,
     MatchPrefixParams,
     PrefixCache,
     RadixKey,
-    SwaPrefixCache,
 )
 from kvconform.contract.rules import INPUTS_UNCHANGED
 from kvconform.engine.component import Int, Operation
@@ -183,17 +184,22 @@ class IncLockRef(Operation, frozen=True):
     op, rule = "inc_lock_ref", rules.LOCK
     node: str
 
-    def run(self, subject: PrefixCache, context: Context) -> None:
+    def run(self, subject: Any, context: Context) -> None:
+        """With checkpoints, this and the two calls that release a lock are those of `CheckpointCache`."""
         node = named(context, self.node, NamedNode, "node").node
-        context.keep(NamedLock(node, subject.inc_lock_ref(node)))
+        take = subject.lock if context.config.has_checkpoints() else subject.inc_lock_ref
+        context.keep(NamedLock(node, take(node)))
 
 
 class DecLockRef(Operation, frozen=True):
     op, rule = "dec_lock_ref", rules.LOCK
     lock: str
 
-    def run(self, subject: PrefixCache, context: Context) -> None:
+    def run(self, subject: Any, context: Context) -> None:
         held = named(context, self.lock, NamedLock, "lock")
+        if context.config.has_checkpoints():
+            subject.unlock(held.lock)
+            return
         subject.dec_lock_ref(held.node, held.lock.to_dec_params(), **{"skip_swa": True} if held.window_released else {})
 
 
@@ -201,9 +207,12 @@ class DecSwaLockOnly(Operation, frozen=True):
     op, rule = "dec_swa_lock_only", rules.LOCK
     lock: str
 
-    def run(self, subject: SwaPrefixCache, context: Context) -> None:
+    def run(self, subject: Any, context: Context) -> None:
         held = named(context, self.lock, NamedLock, "lock")
-        subject.dec_swa_lock_only(held.node, held.lock.swa_uuid_for_lock)
+        if context.config.has_checkpoints():
+            subject.release_swa(held.lock)
+        else:
+            subject.dec_swa_lock_only(held.node, held.lock.swa_uuid_for_lock)
         held.window_released = True
 
 
@@ -214,7 +223,7 @@ class Evict(Operation, frozen=True):
     mamba_num: Int = 0
 
     def run(self, subject: PrefixCache, context: Context) -> Value:
-        evicted = getattr(subject, self.op)(EvictParams(self.num_tokens, self.swa_num_tokens, self.mamba_num))
+        evicted = self.call(subject, self.num_tokens, self.swa_num_tokens, self.mamba_num)
         result = {"num_tokens": evicted.num_tokens_evicted}
         if context.config.size_swa is not None:
             result["swa_num_tokens"] = evicted.swa_num_tokens_evicted
@@ -222,9 +231,21 @@ class Evict(Operation, frozen=True):
             result["mamba_num"] = evicted.mamba_num_evicted
         return result
 
+    def call(self, subject: PrefixCache, *amounts: int) -> Any:
+        return getattr(subject, self.op)(EvictParams(*amounts))
+
 
 class EvictForAlloc(Evict, frozen=True):
     op = "evict_for_alloc"
+
+
+class EvictForDemand(Evict, frozen=True):
+    """`evict_for_alloc` with a demand. Its amounts are all that an allocation will take."""
+
+    op, needs = "evict_for_demand", MappingProxyType({"evict_rule": "demand"})
+
+    def call(self, subject: PrefixCache, *amounts: int) -> Any:
+        return subject.evict_for_alloc(KVDemand(*amounts))
 
 
 class Reset(Operation, frozen=True):
@@ -252,5 +273,5 @@ class PinnedBytes(Operation, frozen=True):
 
 COMMON: list[type[Operation]] = [
     *(Alloc, Free, MatchPrefix, MatchEveryPrefix, Insert, IncLockRef, DecLockRef),
-    *(Evict, EvictForAlloc, Reset, PinnedBytes),
+    *(Evict, EvictForAlloc, EvictForDemand, Reset, PinnedBytes),
 ]

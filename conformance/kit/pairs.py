@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 from random import Random
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import msgspec
 
 from kvconform.contract import Backend
-from kvconform.contract.configs import Config
-from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES
+from kvconform.contract.configs import Config, literal_fields
+from kvconform.contract.profiles import VALUES
 
 Choices = Mapping[str, Sequence[Any]]
 """The values of each option."""
@@ -22,13 +22,18 @@ _TRIES = 200
 
 def options_of(config_type: type[Config], more: Choices) -> Choices:
     """Each flag and each literal of the config is an option, and `more` adds others."""
-    own = {field.name: values for field in msgspec.structs.fields(config_type) if (values := _values(field.type))}
+    literals = literal_fields(config_type)
+    own = {
+        field.name: literals.get(field.name, (False, True))
+        for field in msgspec.structs.fields(config_type)
+        if field.type is bool or field.name in literals
+    }
     return {**own, **more}
 
 
 def first_row(options: Choices) -> Row:
     """Gives each option its first value, and leaves those that a profile sets to the profile."""
-    return {name: values[0] for name, values in options.items() if name not in PROFILES[DEFAULT_PROFILE]}
+    return {name: values[0] for name, values in options.items() if name not in VALUES}
 
 
 def within_limits(options: Choices, target: Backend) -> Choices:
@@ -39,16 +44,8 @@ def within_limits(options: Choices, target: Backend) -> Choices:
             choices[name] = sorted(taken)
         elif name in choices:
             choices[name] = [value for value in choices[name] if value in taken]
-    fixed = [*([] if target.checks_calls else ["debug"]), *([] if target.follows_options else PROFILES[target.profile])]
+    fixed = [*([] if target.checks_calls else ["debug"]), *target.fixed_options()]
     return {name: values for name, values in choices.items() if name not in fixed}
-
-
-def _values(annotation: Any) -> Sequence[Any]:
-    """The None of an optional literal leaves the choice to the profile, so it is no value of its own."""
-    if annotation is bool:
-        return False, True
-    literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
-    return get_args(literals[0]) if literals else ()
 
 
 def covering_rows(choices: Choices, is_legal: Callable[[Row], bool], together: int = 2) -> Iterator[Row]:

@@ -78,11 +78,25 @@ class Extend(OnBatch, frozen=True):
     seq_lens: list[Int]
     sampled: list[Int | None]
     compute: bool = True
+    gives_back: bool = False
+    """After a refusal, the caller frees the rows and states that the call has kept."""
+    turned_away: bool = False
+    """The caller refuses the batch itself, and makes no call."""
 
     def run(self, subject: Server, context: Context) -> Value:
         reqs = self.batch(subject, self.sampled)
         starts = [0 if req.prefix_indices is None else len(req.prefix_indices) for req in reqs]
+        if self.turned_away:
+            for req in reqs:
+                req.extend_refused = True
+            return None
+        held = [(req, req.kv.req_pool_idx is not None, req.kv.mamba_pool_idx is not None) for req in reqs]
         if (slots := _if_room(subject.lifecycle.alloc_for_extend, reqs, self.seq_lens, subject.cache)) is None:
+            for req, had_row, had_state in held if self.gives_back else ():
+                if not had_state and req.kv.mamba_pool_idx is not None:
+                    subject.table.free_mamba_cache(req)
+                if not had_row and req.kv.req_pool_idx is not None:
+                    subject.table.free(req)
             return None
         if self.compute:
             subject.compute(dict(zip(self.reqs, starts, strict=True)))
@@ -139,6 +153,8 @@ class CheckDecodeMem(OnBatch, frozen=True):
 class CacheUnfinished(OnRequest, frozen=True):
     op, rule, returns = "cache_unfinished_req", rules.SHARE, True
     chunked: bool = False
+    sets_prefix: bool = False
+    """The caller itself makes the row the prefix of the next extend."""
 
     def run(self, subject: Server, context: Context) -> Value:
         req = subject.request(self.req)
@@ -148,6 +164,8 @@ class CacheUnfinished(OnRequest, frozen=True):
             )
         except OutOfSlotsError:
             return None
+        if self.sets_prefix:
+            req.prefix_indices = subject.row(req, end=req.kv.kv_committed_len).long()
         if req.prefix_indices is not None and len(req.prefix_indices) < req.kv.kv_committed_len:
             subject.states_exact = False
         return slots_of(subject.row(req).clone(), context)
@@ -170,6 +188,7 @@ class Slide(OnRequest, frozen=True):
             token_to_kv_pool_allocator=subject.allocator,
             is_chunk_cache=subject.cache.is_chunk_cache(),
             retain_floor=self.retain_floor,
+            **subject.config.slide_options(),
         )
 
 

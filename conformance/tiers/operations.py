@@ -68,14 +68,15 @@ class Insert(base.Insert, frozen=True):
 
 
 class IncLockRef(base.IncLockRef, frozen=True):
-    """With `deepest`, it names the match's deepest node to the cache, even a host-only one. The lock is the same."""
+    """With `deepest`, it names the match's deepest node to the cache, even a host-only one."""
 
     deepest: bool = False
 
     def run(self, subject: Any, context: Context) -> None:
         match = base.named(context, self.node, NamedMatch, "match")
         node = match.deepest if self.deepest else match.node
-        context.keep(base.NamedLock(node, subject.inc_lock_ref(node)))
+        take = subject.lock if context.config.has_checkpoints() else subject.inc_lock_ref
+        context.keep(base.NamedLock(node, take(node)))
 
 
 class ReadKv(Operation, frozen=True):

@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from kvconform.contract.caches.configs import EVICTION_POLICIES
+from kvconform.contract.caches.configs import ALL_POLICIES, EVICTION_POLICIES
 from kvconform.contract.configs import DTYPE_NAMES, Config
-from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
+from kvconform.contract.profiles import DEFAULT_PROFILE, LATER_OPTIONS, options_of, with_profile
 
 Mode = Literal["hardware", "interpreted", "emulated"]
 
@@ -58,6 +58,8 @@ class Backend:
     """Whose rules it follows where SGLang's releases differ."""
     follows_options: bool = False
     """It also follows a config that sets an option against its profile."""
+    follows_later_options: bool = True
+    """With `follows_options`, that holds for `LATER_OPTIONS` and every policy too. A port's factory turns it off."""
     launches: Callable[[], Mapping[str, int]] = dict
     """How often each of its kernels has been launched in this process."""
     implementations: Mapping[str, str] = field(default_factory=dict)
@@ -70,6 +72,12 @@ class Backend:
     """Whose code runs where the port has none."""
     version: str = ""
     """For the report. Without it, the report names the package's version or the commit of the port's files."""
+    sglang_release: str = ""
+    """The version of the SGLang whose classes it runs. That decides which of SGLang's defects are known."""
+    unobserved: Collection[str] = ()
+    """The observations whose member that SGLang does not have yet, such as `req_generation`."""
+    notes: Collection[str] = ()
+    """For the summary and the report: what the backend chose when it was loaded."""
     driver: str = ""
     """For the report, if torch and the system do not tell the version of the device's driver."""
     warnings: Collection[str] = ()
@@ -85,11 +93,13 @@ class Backend:
             if isinstance(given, str) or not (isinstance(given, Collection) or (name, given) == ("page_sizes", None)):
                 raise ValueError(f"{name} must be a tuple, a list or a set, not {given!r}")
         object.__setattr__(self, "dtypes", tuple(str(each).removeprefix("torch.") for each in self.dtypes))
-        check_known("profile", [self.profile], PROFILES)
+        if not self.follows_options or any(map(is_a_ports, self.factories.values())):
+            object.__setattr__(self, "follows_later_options", False)
+        options_of(self.profile)
         check_known("mode", [self.mode], get_args(Mode))
         check_known("dtype", self.dtypes, DTYPE_NAMES)
         check_known("index_dtype", [self.index_dtype], [torch.int64, torch.int32, None])
-        check_known("eviction policy", self.eviction_policies, EVICTION_POLICIES)
+        check_known("eviction policy", self.eviction_policies, ALL_POLICIES)
         if odd := [size for size in self.page_sizes or () if type(size) is not int or size < 1 or size & size - 1]:
             raise ValueError(f"unknown page size {odd[0]!r}; there are the powers of two: 1, 2, 4, 8 and so on")
 
@@ -127,10 +137,19 @@ class Backend:
     def field_limits(self) -> dict[str, Collection[Any]]:
         """The values that it takes, for each config field that its declaration can limit."""
         limits: dict[str, Collection[Any]] = {"dtype": self.dtypes, "eviction_policy": self.eviction_policies}
+        if self.follows_later_options and set(self.eviction_policies) == set(EVICTION_POLICIES):
+            limits["eviction_policy"] = ALL_POLICIES
         if self.page_sizes is not None:
             limits["page_size"] = self.page_sizes
         flags = {"is_eagle": self.eagle_keys, "need_sort": self.need_sort, "separate_namespaces": self.namespaces}
         return limits | {name: [False] for name, is_taken in flags.items() if not is_taken}
+
+    def fixed_options(self) -> Mapping[str, str]:
+        """The options that it follows only at its profile's value, each with that value."""
+        options = options_of(self.profile)
+        if not self.follows_options:
+            return options
+        return {} if self.follows_later_options else {name: options[name] for name in LATER_OPTIONS}
 
     def unsupported(self, config: Config) -> str | None:
         """Says why this backend does not take `config`, or gives None if it does."""
@@ -139,8 +158,8 @@ class Backend:
         limits = self.field_limits()
         if not self.checks_calls:
             limits["debug"] = [False]
-        if not self.follows_options:
-            limits |= {name: [PROFILES[self.profile][name]] for name in config.options()}
+        if fixed := self.fixed_options():
+            limits |= {name: [fixed[name]] for name in config.options() if name in fixed}
         for key, supported in limits.items():
             value = getattr(config, key, None)
             if value is not None and value not in supported:

@@ -1,6 +1,7 @@
 """Frozen records that describe one component each. Their fields are the `config` keys of a trace."""
 
-from typing import ClassVar, Literal, get_args
+from functools import cache
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import msgspec
 
@@ -11,7 +12,7 @@ MergeRule = Literal["tokens", "tokens_per_request", "exact"]
 """How a paged allocator with `need_sort` estimates the pages that a batch needs, and so when it merges its lists."""
 
 FreeRule = Literal["anywhere", "page_start"]
-"""Where a freed segment may start: "anywhere" in SGLang 0.5, and only at a "page_start" in SGLang 1.0.
+"""Where a freed segment may start: "anywhere" up to SGLang 0.5.19, and only at a "page_start" from 0.5.20 on.
 
 With "page_start", a window allocator also frees each side as a paged pool does. It unmaps at once even in a group, and
 frees segments in row order. A page that it takes by its first slot (in a segment, or at page size 1) must have a window
@@ -20,6 +21,12 @@ page. DeepSeek-V4's `free_full` then frees device pages too.
 
 GenerationRule = Literal["reset", "kept"]
 """What `clear` does to the generations of the request table's rows."""
+
+RowRule = Literal["back", "front"]
+"""From which end of its free list the request table takes rows. Freed rows always go to the back."""
+
+PeerRule = Literal["held", "at_once"]
+"""Whether a free group holds the window pages of a `free_swa`. With "page_start" it always does."""
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -38,10 +45,26 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """Gives the configs of the components inside this one. If there are any, its factory also gets `create=`."""
         return ()
 
+    def _check_options(self) -> None:
+        for name, values in literal_fields(type(self)).items():
+            if name.endswith("_rule") and (value := getattr(self, name)) not in (None, *values):
+                raise ValueError(f"{name} must be one of {values}, not {value!r}")
+
     def _at_least(self, least: int, *names: str) -> None:
         for name in names:
             if getattr(self, name) < least:
                 raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}")
+
+
+@cache
+def literal_fields(config_type: type[Config]) -> dict[str, tuple[Any, ...]]:
+    """Gives the values of each field that is a literal, or a literal or None."""
+    return {
+        field.name: get_args(each)
+        for field in msgspec.structs.fields(config_type)
+        for each in (field.type, *get_args(field.type))
+        if get_origin(each) is Literal
+    }
 
 
 class AllocatorConfig(Config, frozen=True, kw_only=True):
@@ -80,22 +103,16 @@ class ExtendingConfig(AllocatorConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.merge_rule not in (None, *get_args(MergeRule)):
-            raise ValueError(f"merge_rule must be one of {get_args(MergeRule)}, not {self.merge_rule!r}")
+        self._check_options()
 
     def options(self) -> tuple[str, ...]:
         return ("merge_rule",) if self.need_sort else ()
 
 
 class SegmentedConfig(ExtendingConfig, frozen=True, kw_only=True):
-    """The config of an allocator whose frees of segments changed with SGLang 1.0."""
+    """The config of an allocator whose frees of segments changed with SGLang 0.5.20."""
 
     free_rule: FreeRule | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.free_rule not in (None, *get_args(FreeRule)):
-            raise ValueError(f"free_rule must be one of {get_args(FreeRule)}, not {self.free_rule!r}")
 
     def options(self) -> tuple[str, ...]:
         return super().options() + (("free_rule",) if self.page_size > 1 else ())
@@ -112,13 +129,19 @@ class SwaConfig(SegmentedConfig, frozen=True, kw_only=True):
 
     component = "allocator.swa"
     size_swa: int
+    peer_rule: PeerRule | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(self.page_size, "size_swa")
 
     def options(self) -> tuple[str, ...]:
-        return super().options() if self.page_size > 1 else ("free_rule",)
+        names = super().options() if self.page_size > 1 else ("free_rule",)
+        return (*names, "peer_rule") if self.component == "allocator.swa" and self.free_rule != "page_start" else names
+
+    def group_holds_peers(self) -> bool:
+        """Says whether a free group holds the window pages of a `free_swa`."""
+        return self.peer_rule != "at_once" or self.free_rule == "page_start"
 
 
 class ReqToTokenConfig(Config, frozen=True, kw_only=True):
@@ -128,15 +151,15 @@ class ReqToTokenConfig(Config, frozen=True, kw_only=True):
     size: int
     max_context_len: int
     generation_rule: GenerationRule | None = None
+    row_rule: RowRule | None = None
     debug: bool = False
 
     def __post_init__(self) -> None:
         self._at_least(1, "size", "max_context_len")
-        if self.generation_rule not in (None, *get_args(GenerationRule)):
-            raise ValueError(f"generation_rule must be one of {get_args(GenerationRule)}, not {self.generation_rule!r}")
+        self._check_options()
 
     def options(self) -> tuple[str, ...]:
-        return ("generation_rule",)
+        return ("generation_rule", "row_rule")
 
 
 class KvPoolConfig(Config, frozen=True, kw_only=True):

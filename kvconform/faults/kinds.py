@@ -136,7 +136,7 @@ def _halves_are_views(call: Call) -> Any:
 
 def _unlocks_the_host_early(call: Call, loaded: tuple[Tensor, Any]) -> None:
     if len(loaded[0]):
-        call.subject._host_lock(loaded[1], -1)
+        call.subject._count_host_lock(loaded[1], loaded[1].start, -1)
 
 
 def _frees_the_last_slot_again(call: Call) -> None:

@@ -25,6 +25,7 @@ class SwaAllocator(ExtendingAllocator):
     ) -> None:
         super().__init__(config, device, kvcache)
         self._kernels, page_size = kernels, config.page_size
+        self._group_holds_peers &= config.group_holds_peers()
         self.size, self.size_swa = min(config.size, config.size_swa), config.size_swa
         self._full = FreePages(config, config.size, page_size, page_size > 1, kernels, device)
         self._window = FreePages(config, config.size_swa, page_size, page_size > 1, kernels, device)
@@ -141,6 +142,20 @@ class SwaAllocator(ExtendingAllocator):
         # Each page has a peer, so both counts are known and nothing waits for the device.
         pages = self._full.segment_pages(slots, 0)
         self._held_pages.append(pages)
+        self._free_peers_of(pages)
+
+    def free_swa_segment(self, free_index: Tensor, *, start_pos: int) -> None:
+        check(self._page_start_rule, "free_swa_segment needs the free_rule page_start")
+        for slots, _ in self._pieces([(free_index, start_pos)]):
+            if self._debug:
+                self._check_free(slots)
+                self._check_mapped(slots[:: self.page_size])
+            if self.page_size == 1:
+                self.free_swa(slots)
+            else:
+                self._free_peers_of(self._full.segment_pages(slots, 0))
+
+    def _free_peers_of(self, pages: Tensor) -> None:
         self._held_window_pages.append(self._peers_by_page[:, 0].index_select(0, pages) // self.page_size)
         zero_at(self._peers_by_page, 0, pages)
         if not self._grouping:

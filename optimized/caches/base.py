@@ -45,6 +45,8 @@ class Cache:
         self.token_to_kv_pool_allocator = token_to_kv_pool_allocator or create(config.allocator())
         self.req_to_token_pool = req_to_token_pool
         self._debug = config.debug
+        self._in_row_order = config.node_free_rule == "row_order"
+        self._checkpoints = config.has_checkpoints()
         self._no_slots = torch.empty(0, dtype=torch.int64, device=device)
         self.reset()
 
@@ -84,6 +86,15 @@ class Cache:
     def dec_lock_ref(self, node: Any, params: Lock, skip_swa: bool = False) -> None:
         self._check_lock(node, params, skip_swa)
         self._held.remove(params)
+
+    def lock(self, node: Any) -> Lock:
+        return self.inc_lock_ref(node)
+
+    def unlock(self, lock: Lock) -> None:
+        self.dec_lock_ref(lock.node, lock, lock.swa_released)
+
+    def release_swa(self, lock: Lock) -> None:
+        """Only a window tree has window locks."""
 
     def _check_lock(self, node: Any, lock: Lock, swa_released: bool) -> None:
         check(lock in self._held and lock.node is node, "the node is not under this lock")

@@ -5,6 +5,7 @@ from kvconform.contract.caches import (
     EvictResult,
     InsertParams,
     InsertResult,
+    KVDemand,
     MatchPrefixParams,
     MatchResult,
     NodeInfo,
@@ -23,13 +24,16 @@ class ChunkCache(Cache):
     def insert(self, params: InsertParams) -> InsertResult:
         return InsertResult(0)
 
-    def evict(self, params: EvictParams) -> EvictResult:
+    def evict(self, params: EvictParams | KVDemand) -> EvictResult:
         return EvictResult()
 
     evict_for_alloc = evict
 
     def describe_nodes(self) -> list[NodeInfo]:
         return []
+
+    def checkpoint(self, req: Req, *, up_to: int) -> None:
+        """There is no tree to give the row to."""
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
         req.prefix_indices = self._row(req.kv)[: req.fill_len].long()

@@ -14,7 +14,7 @@ from kvconform.contract.caches.requests import OutOfSlotsError, Req
 from kvconform.optimized.allocators.mamba import MambaAllocator
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.caches.keys import Key
-from kvconform.optimized.caches.node import Node
+from kvconform.optimized.caches.node import Node, Victims
 from kvconform.optimized.caches.radix import STATES
 from kvconform.optimized.caches.sided import SidedCache
 from kvconform.optimized.checks import check, check_none, check_vectors
@@ -31,6 +31,13 @@ class MambaRadixCache(SidedCache):
         table = self.req_to_token_pool
         self.mamba_allocator = table.mamba_allocator if table is not None else create(config.mamba_allocator())
         self._grid = math.lcm(config.mamba_chunk_size, config.page_size)
+
+    def reset(self) -> None:
+        super().reset()
+        self._one_per_path = self.config.state_rule == "one_per_path"
+        self._by_cost, self._floor = self.config.eviction_policy == "state_cost", 0.0
+        if self._by_cost:
+            self._holders = Victims(_cost_rank)
 
     def supports_mamba(self) -> bool:
         return True
@@ -58,11 +65,13 @@ class MambaRadixCache(SidedCache):
 
     def _note_use(self, node: Node) -> None:
         if node.side_stamp:
+            node.floor = self._floor
             self._make_newest(node)
 
     def _split(self, lower: Node, length: int) -> Node:
         upper = super()._split(lower, length)
-        self._note_use(lower)
+        if lower.side_stamp and not self._in_place:
+            self._make_newest(lower)
         return upper
 
     def _usable(self, path: list[Node]) -> int:
@@ -92,9 +101,30 @@ class MambaRadixCache(SidedCache):
         exists = node is self.root or node.side_stamp > 0
         if not exists:
             assert params.mamba_value is not None
-            node.state = params.mamba_value.to(torch.int64, copy=True)
+            node.state, node.floor = params.mamba_value.to(torch.int64, copy=True), self._floor
             self._gain_side(node)
+            if self._by_cost:
+                self._rank_states_below(node)
+            for above in list(node.upward())[:0:-1] if self._one_per_path else ():
+                if len(above.children) == 1 and not above.side_locks:
+                    self._lose_side(above, [0, 0, 0])
         return InsertResult(known, node, exists)
+
+    def _rank_states_below(self, node: Node) -> None:
+        """A new state makes the nearest ones below it worth less. An evicted one only raises ranks, which can wait."""
+        waiting = list(node.children.values())
+        while waiting:
+            if (each := waiting.pop()).side_stamp:
+                self._holders.update(each, not each.side_locks)
+            else:
+                waiting.extend(each.children.values())
+
+    def _pop_holder(self) -> Node | None:
+        if not self._by_cost:
+            return self._holders.pop()
+        if victim := self._holders.pop_by_present_rank():
+            self._floor = max(self._floor, _cost_rank(victim)[0])
+        return victim
 
     def _check_insert(self, key: Key, params: InsertParams) -> None:
         state = params.mamba_value
@@ -110,13 +140,14 @@ class MambaRadixCache(SidedCache):
 
     def inc_lock_ref(self, node: Node) -> Lock:
         lock = super().inc_lock_ref(node)
-        if node.side_stamp:
+        if node.side_stamp or (self._locks_span and node is not self.root):
             self._lock_side(node, lock)
         return lock
 
     def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
         super().dec_lock_ref(node, params, skip_swa)
         if params.side_spans:
+            node.floor = self._floor if node.side_locks == 1 else node.floor
             self._unlock_side(node)
 
     def _room(self, side: int) -> int:
@@ -142,22 +173,38 @@ class MambaRadixCache(SidedCache):
             raise OutOfSlotsError(f"out of state slots: {self.available_and_evictable_str()}")
         return slot
 
-    def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
-        running = _running_state(req)
-        copy = self._new_state(spare=self.root)
-        self.req_to_token_pool.mamba_pool.copy_from(running, copy)
-        if self._share_row(req, chunked, copy).mamba_exist:
-            self.mamba_allocator.free(copy)
-
     def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
-        inserted, kv = self._finish_row(req, is_insert, kv_len_to_handle, _running_state(req)), req.kv
-        if inserted is not None and not inserted.mamba_exist:
+        _running_state(req)
+        super().cache_finished_req(req, is_insert, kv_len_to_handle=kv_len_to_handle)
+        if not is_insert:
+            self.req_to_token_pool.free_mamba_cache(req)
+
+    def _share_row(self, req: Req, length: int, running: bool, chunked: bool) -> None:
+        state, kv = _running_state(req), req.kv
+        if running:
+            if self._one_per_path and length != req.branching_seqlen:
+                return
+            if self._one_per_path and not (self._room(STATES) or self.mamba_evictable_size()):
+                return
+            own, state = state, self._new_state(spare=self.root)
+            self.req_to_token_pool.mamba_pool.copy_from(own, state)
+        _, node, exists = self._insert_row(req, length, running, chunked, state)
+        self._after_insert(node, running)
+        if running and exists:
+            self.mamba_allocator.free(state)
+        elif exists:
+            self.req_to_token_pool.free_mamba_cache(req)
+        elif not running:
             if (tracks := kv.mamba_ping_pong_track_buffer) is not None:
                 self.mamba_allocator.free(tracks[tracks >= 0])
             kv.mamba_pool_idx = kv.mamba_ping_pong_track_buffer = None
             kv.mamba_next_track_idx = kv.mamba_last_track_idx = None
-        else:
-            self.req_to_token_pool.free_mamba_cache(req)
+
+
+def _cost_rank(node: Node) -> tuple[float, int]:
+    """For `state_cost`. The constants are SGLang's estimate of a prefill's seconds, per token and per pair of them."""
+    start = next((each.end for each in node.upward() if each.side_stamp and each is not node), 0)
+    return node.floor + (1.862e-05 * (node.end - start) + 3.33e-06 * (node.end**2 - start**2) / 2e5), node.serial
 
 
 def _running_state(req: Req) -> Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kvconform.contract.caches.configs import CacheConfig
+
 
 class Node:
     """A node holds positions `[start, end)`. A split never changes a node's `end`, so a lock can remember positions."""
@@ -16,6 +18,7 @@ class Node:
         *("parent", "children", "edge", "key", "start", "end", "pages"),
         *("locks", "hits", "priority", "created", "used"),
         *("side_stamp", "side_locks", "state"),
+        *("serial", "reach", "floor"),
     )
 
     def __init__(self, parent: "Node | None", edge: Hashable, key: bytes, start: int, end: int, pages: Tensor) -> None:
@@ -34,6 +37,12 @@ class Node:
         """The node's place in the eviction order of window slots or of states, or 0 if it has none."""
         self.side_locks = 0
         self.state: Tensor | None = None
+        self.serial = 0
+        """Nodes that were made later have higher ones."""
+        self.reach = end
+        """For `tlru`: the deepest end that any descendant has had."""
+        self.floor = 0.0
+        """For `state_cost`: the tree's floor when the state was last used."""
 
     def upward(self) -> Iterator["Node"]:
         """Yields this node and then its ancestors, without the root."""
@@ -45,7 +54,7 @@ class Node:
 
 Rank = Callable[[Node], Any]
 
-RANKS: dict[str, Rank] = {
+_RANKS: dict[str, Rank] = {
     "lru": attrgetter("used"),
     "mru": lambda node: -node.used,
     "fifo": attrgetter("created"),
@@ -54,6 +63,13 @@ RANKS: dict[str, Rank] = {
     "priority": attrgetter("priority", "used"),
     "slru": lambda node: (node.hits > 1, node.used),
 }
+
+
+def leaf_rank(config: CacheConfig) -> Rank:
+    """`joint_lru` and `state_cost` rank leaves as `lru` does."""
+    if config.eviction_policy == "tlru":
+        return lambda node: (node.start + config.tlru_threshold < node.reach, node.used)
+    return _RANKS.get(config.eviction_policy, _RANKS["lru"])
 
 
 class Victims:
@@ -79,6 +95,16 @@ class Victims:
         if len(self._heap) > 2 * len(self._current) + 64:
             self._heap = list(self._current.values())
             heapq.heapify(self._heap)
+
+    def pop_by_present_rank(self) -> Node | None:
+        """Is for ranks that can rise with no call of `update`."""
+        while self._heap:
+            rank, _, node = entry = heapq.heappop(self._heap)
+            if self._current.get(node) is entry:
+                self.update(node, is_outdated := self._rank(node) > rank)
+                if not is_outdated:
+                    return node
+        return None
 
     def pop(self) -> Node | None:
         while self._heap:

@@ -10,6 +10,7 @@ from kvconform.contract.caches import (
     EvictResult,
     InsertParams,
     InsertResult,
+    KVDemand,
     MatchPrefixParams,
     MatchResult,
 )
@@ -73,8 +74,11 @@ class RadixCache(Tree):
             self.token_to_kv_pool_allocator.free_segment(params.value[start : node.end], start_pos=0)
 
     def _count_hit(self, node: Node, params: InsertParams) -> None:
-        node.hits += not params.chunked
+        node.hits += self._is_hit(node, params)
         self._changed(node)
+
+    def _is_hit(self, node: Node, params: InsertParams) -> bool:
+        return params.inserted_len < node.end if self.config.hit_rule == "once" else not params.chunked
 
     def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
         """Is called with the leaf that an insert has added, before its first hit is counted."""
@@ -100,7 +104,10 @@ class RadixCache(Tree):
     def evict(self, params: EvictParams) -> EvictResult:
         return self._evict(params, None)
 
-    def evict_for_alloc(self, params: EvictParams) -> EvictResult:
+    def evict_for_alloc(self, params: EvictParams | KVDemand) -> EvictResult:
+        if isinstance(params, KVDemand):
+            check(min(params) >= 0, "a demand is negative")
+            params = EvictParams(*(need and max(need - self._room(side), 0) for side, need in enumerate(params)))
         return self._evict(params, [amount and amount + self._room(side) for side, amount in enumerate(params)])
 
     def _room(self, side: int) -> int:
@@ -130,48 +137,61 @@ class RadixCache(Tree):
         self._detach(leaf)
 
     def _free_node(self, node: Node, freed: list[int]) -> None:
-        """Frees a node's pages. It names one slot of each, so the allocator sorts pages and not tokens."""
-        self.token_to_kv_pool_allocator.free(node.pages)
+        """Frees a node's pages. A sorted free gets one slot of each, so that it sorts pages and not tokens."""
+        if self._in_row_order:
+            self.token_to_kv_pool_allocator.free_segment(self._slots([node]), start_pos=0)
+        else:
+            self.token_to_kv_pool_allocator.free(node.pages)
+
+    def checkpoint(self, req: Req, *, up_to: int) -> None:
+        self._share_row(req, up_to, not req.is_finished, False)
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
-        self._share_row(req, chunked, None)
+        self._share_row(req, req.fill_len, True, chunked)
+        req.prefix_indices = self._row(req.kv)[: req.fill_len].long()
 
     def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
-        self._finish_row(req, is_insert, kv_len_to_handle, None)
-
-    def _share_row(self, req: Req, chunked: bool, state: Tensor | None) -> InsertResult:
-        """Gives a running request's row to the tree. It reuses the insert's path, and so compares no key again."""
-        kv = req.kv
-        inserted = self._insert_row(req, req.fill_len, chunked, state)
-        node, known = inserted.last_device_node, inserted.prefix_len
-        path = list(node.upward())[::-1]
-        if known > kv.cache_protected_len:  # Elsewhere the tree has the row's own slots.
-            replaced = [each for each in path if each.end > kv.cache_protected_len and each.start < known]
-            cells = (kv.req_pool_idx, slice(replaced[0].start, replaced[-1].end))
-            self.req_to_token_pool.write(cells, self._slots(replaced))
-        self._use_path(path)
-        lock = self.inc_lock_ref(node)
-        self._drop_lock(req)
-        req.last_node, req.lock, kv.cache_protected_len = node, lock, node.end
-        req.prefix_indices = self._row(kv)[: req.fill_len].long()
-        return inserted
-
-    def _finish_row(self, req: Req, is_insert: bool, length: int, state: Tensor | None) -> InsertResult | None:
-        inserted, own_from = None, req.kv.cache_protected_len
         if is_insert:
-            inserted = self._insert_row(req, length, False, state)
-            own_from = max(own_from, inserted.last_device_node.end)
-        self.free_kv_row(req.kv, [(own_from, length)])
+            self._share_row(req, kv_len_to_handle, False, False)
+        self.free_kv_row(req.kv, [(req.kv.cache_protected_len, kv_len_to_handle)])
         self._drop_lock(req)
-        return inserted
 
-    def _insert_row(self, req: Req, length: int, chunked: bool, state: Tensor | None) -> InsertResult:
-        kv, key = req.kv, request_key(req, length)
-        return self.insert(
+    def _share_row(self, req: Req, length: int, running: bool, chunked: bool) -> None:
+        """A subclass decides here how much of the row goes in, and with which state."""
+        node = self._insert_row(req, length, running, chunked).last_device_node
+        if self.config.prompt_rule == "split" and (self._checkpoints or not running):
+            prompt = self._keys.view(request_key(req, len(req.origin_input_ids)))
+            for each in self._walk(prompt, self.root, prompt.length) if prompt.length < node.end else ():
+                each.used, each.priority = self._tick(), max(each.priority, req.priority + 1)
+                self._changed(each)
+        self._after_insert(node, running)
+
+    def _after_insert(self, node: Node, running: bool) -> None:
+        """Marks the path as a match of the inserted key would, and compares no key again."""
+        if running and not self._checkpoints:
+            self._use_path(list(node.upward())[::-1])
+
+    def _insert_row(
+        self, req: Req, length: int, running: bool, chunked: bool, state: Tensor | None = None
+    ) -> InsertResult:
+        kv, protected = req.kv, req.kv.cache_protected_len
+        inserted = self.insert(
             InsertParams(
-                key, self._row(kv), state, kv.cache_protected_len, kv.swa_evicted_seqlen, chunked, req.priority
+                *(request_key(req, length), self._row(kv), state, protected, kv.swa_evicted_seqlen),
+                *(chunked, req.priority, kv.cache_inserted_len),
             )
         )
+        node, known = inserted.last_device_node, inserted.prefix_len
+        kv.cache_inserted_len, kv.cache_protected_len = max(kv.cache_inserted_len, node.end), max(protected, node.end)
+        if running or (node.end > protected and (self._checkpoints or self.config.branch_rule == "cut_then_rest")):
+            if known > protected:  # Elsewhere the tree has the row's own slots.
+                replaced = [each for each in node.upward() if each.end > protected and each.start < known][::-1]
+                cells = (kv.req_pool_idx, slice(replaced[0].start, replaced[-1].end))
+                self.req_to_token_pool.write(cells, self._slots(replaced))
+            lock = self.inc_lock_ref(node)
+            self._drop_lock(req)
+            req.last_node, req.lock = node, lock
+        return inserted
 
 
 CLASSES = {"cache.radix": RadixCache}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvconform.contract.allocators import Segment
-from kvconform.contract.caches.configs import DeadSideRule
+from kvconform.contract.caches.configs import DeadSideRule, NodeFreeRule, SlideRule
 from kvconform.contract.caches.requests import Req
 from kvconform.contract.pools import ReqToTokenPool
 from kvconform.optimized.checks import check
@@ -27,12 +27,17 @@ def free_swa_out_of_window_slots(
     token_to_kv_pool_allocator: Any,
     is_chunk_cache: bool = False,
     retain_floor: int | None = None,
+    slide_rule: SlideRule = "always",
+    node_free_rule: NodeFreeRule = "sorted",
 ) -> None:
     kv, allocator = req.kv, token_to_kv_pool_allocator
     if kv.req_pool_idx is None:
         return
     keep_from = pre_len - sliding_window_size
+    if keep_from <= kv.swa_evicted_seqlen and slide_rule != "always":
+        return
     if not is_chunk_cache:
+        keep_from -= -sliding_window_size % page_size if slide_rule == "whole_pages" else 0
         keep_from = min(keep_from, pre_len - page_size, keep_from if retain_floor is None else retain_floor)
     keep_from &= -page_size
     check(keep_from <= kv.kv_committed_len, "the window starts past the committed length")
@@ -41,6 +46,8 @@ def free_swa_out_of_window_slots(
         slots = req_to_token_pool.req_to_token[kv.req_pool_idx, gone:keep_from]
         if shares_buffer(allocator):
             allocator.free_swa(slots, start_pos=gone)
+        elif node_free_rule == "row_order":
+            allocator.free_swa_segment(slots, start_pos=gone)
         else:  # One slot stands for its page.
             allocator.free_swa(slots[::page_size])
         kv.swa_evicted_seqlen = keep_from

@@ -17,7 +17,8 @@ class SidedCache(RadixCache, ABC):
 
     def reset(self) -> None:
         super().reset()
-        self._holders = Victims(attrgetter("side_stamp"))
+        self._holders = Victims(attrgetter("side_stamp", "end"))
+        self._in_place, self._locks_span = self.config.split_rule == "in_place", self.config.lock_rule == "span"
         self._side_size = self._side_protected = 0
 
     @abstractmethod
@@ -33,6 +34,8 @@ class SidedCache(RadixCache, ABC):
 
     def _gain_side(self, node: Node) -> None:
         self._side_size += self._weight(node)
+        if node.side_locks:
+            self._side_protected += self._weight(node)
         self._make_newest(node)
 
     def _lose_side(self, node: Node, freed: list[int]) -> None:
@@ -46,21 +49,24 @@ class SidedCache(RadixCache, ABC):
     def _lock_side(self, node: Node, lock: Lock) -> None:
         lock.side_spans.append((node.start, node.end))
         node.side_locks += 1
-        if node.side_locks == 1:
+        if node.side_locks == 1 and node.side_stamp:
             self._side_protected += self._weight(node)
             self._holders.update(node, False)
 
     def _unlock_side(self, node: Node) -> None:
         node.side_locks -= 1
-        if not node.side_locks:
+        if not node.side_locks and node.side_stamp:
             self._side_protected -= self._weight(node)
             self._holders.update(node, True)
 
     def _evictors(self) -> dict[int, Callable[[list[int]], bool]]:
         return super()._evictors() | {self._side: self._evict_holder}
 
+    def _pop_holder(self) -> Node | None:
+        return self._holders.pop()
+
     def _evict_holder(self, freed: list[int]) -> bool:
-        victim = self._holders.pop()
+        victim = self._pop_holder()
         if victim is None:
             return False
         if self._is_candidate(victim):

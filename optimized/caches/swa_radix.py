@@ -50,8 +50,11 @@ class SwaRadixCache(SidedCache):
 
     def _split(self, lower: Node, length: int) -> Node:
         upper = super()._split(lower, length)
-        if lower.side_stamp:
-            upper.side_locks = lower.side_locks
+        upper.side_locks = lower.side_locks
+        if lower.side_stamp and self._in_place:  # Among equal stamps, the node that ends first is the older.
+            upper.side_stamp = lower.side_stamp
+            self._holders.update(upper, not upper.side_locks)
+        elif lower.side_stamp:
             self._make_newest(upper)
             self._make_newest(lower)
         return upper
@@ -74,18 +77,25 @@ class SwaRadixCache(SidedCache):
     def _insert_over(self, node: Node, params: InsertParams) -> None:
         dead_len = max(params.swa_evicted_seqlen, params.prev_prefix_len) - node.start
         if node.side_stamp or dead_len >= node.end - node.start:
-            super()._insert_over(node, params)
+            self._free_duplicates(node, params)
         elif dead_len <= 0:
             self._make_live(node, params)
         else:
             upper = self._split(node, dead_len)
             self._make_live(node, params)
-            super()._insert_over(upper, params)
+            self._free_duplicates(upper, params)
+
+    def _free_duplicates(self, node: Node, params: InsertParams) -> None:
+        start, edge = max(node.start, params.prev_prefix_len), min(node.end, params.swa_evicted_seqlen)
+        if self._in_row_order and start < edge:
+            self.token_to_kv_pool_allocator.free_full_segments([(params.value[start:edge], 0)])
+            params = params._replace(prev_prefix_len=edge)
+        super()._insert_over(node, params)
 
     def _make_live(self, node: Node, params: InsertParams) -> None:
         allocator, given = self.token_to_kv_pool_allocator, params.value[node.start : node.end]
         if not node.locks:
-            allocator.free_full(node.pages)
+            self._free_full(node)
             node.pages = self._pages(params.value, node.start, node.end)
         elif shares_buffer(allocator):
             allocator.transfer_swa_pages(self._slots([node]), given)
@@ -93,7 +103,10 @@ class SwaRadixCache(SidedCache):
         else:
             allocator.set_full_to_swa_mapping(self._slots([node]), allocator.translate_loc_from_full_to_swa(given))
             allocator.clear_full_to_swa_mapping(given)
-            allocator.free_full(given[:: self.page_size])
+            if self._in_row_order:
+                allocator.free_full_segments([(given, 0)])
+            else:
+                allocator.free_full(given[:: self.page_size])
         self._gain_side(node)
 
     def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
@@ -122,7 +135,7 @@ class SwaRadixCache(SidedCache):
         for each in node.upward():
             if missing <= 0:
                 break
-            if each.side_stamp:
+            if each.side_stamp or self._locks_span:
                 self._lock_side(each, lock)
                 missing -= each.end - each.start
         return lock
@@ -134,6 +147,10 @@ class SwaRadixCache(SidedCache):
     def dec_swa_lock_only(self, node: Node, swa_uuid_for_lock: Lock) -> None:
         self._check_lock(node, swa_uuid_for_lock, False)
         self._unlock_window(swa_uuid_for_lock)
+
+    def release_swa(self, lock: Lock) -> None:
+        if not lock.swa_released:
+            self.dec_swa_lock_only(lock.node, lock)
 
     def _unlock_window(self, lock: Lock) -> None:
         """Releases the nodes at the locked positions. Each locked node may have been split since."""
@@ -150,18 +167,39 @@ class SwaRadixCache(SidedCache):
         return int(allocator.swa_available_size() if side == WINDOW else allocator.full_available_size())
 
     def _free_side(self, node: Node) -> None:
-        self.token_to_kv_pool_allocator.free_swa(node.pages)
+        allocator = self.token_to_kv_pool_allocator
+        if self._in_row_order and not shares_buffer(allocator):
+            allocator.free_swa_segment(self._slots([node]), start_pos=0)
+        else:
+            allocator.free_swa(node.pages)
 
     def _free_node(self, node: Node, freed: list[int]) -> None:
         self._lose_side(node, freed)
-        self.token_to_kv_pool_allocator.free_full(node.pages)
+        self._free_full(node)
 
-    def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
-        """Slides the window, then shares the row.
+    def _free_full(self, node: Node) -> None:
+        if self._in_row_order:
+            self.token_to_kv_pool_allocator.free_full_segments([(self._slots([node]), 0)])
+        else:
+            self.token_to_kv_pool_allocator.free_full(node.pages)
 
-        It keeps a window before the last page edge, so the key still matches.
-        """
-        units = max(req.fill_len - self.config.is_eagle, 0)
+    def _share_row(self, req: Req, length: int, running: bool, chunked: bool) -> None:
+        rule, ends = self.config.branch_rule, [length]
+        branch = (req.branching_seqlen or 0) if rule in ("cut", "cut_then_rest") else 0
+        if branches := req.kv.cache_protected_len < branch <= length - self.config.is_eagle:
+            goes_on = rule == "cut_then_rest" and (length >= len(req.origin_input_ids) or not running)
+            ends = sorted({branch + self.config.is_eagle, *ends[:goes_on]})
+            req.branching_seqlen = None
+        for end in ends:
+            if running:
+                self._slide(req, end)
+            self._after_insert(self._insert_row(req, end, running, chunked).last_device_node, running)
+            if running and branches:
+                self._slide(req, req.fill_len)
+
+    def _slide(self, req: Req, length: int) -> None:
+        """Keeps a window before the last page edge of a key of this length, so that the key still matches."""
+        units = max(length - self.config.is_eagle, 0)
         free_swa_out_of_window_slots(
             req,
             units - 1,
@@ -170,8 +208,8 @@ class SwaRadixCache(SidedCache):
             req_to_token_pool=self.req_to_token_pool,
             token_to_kv_pool_allocator=self.token_to_kv_pool_allocator,
             retain_floor=(units & -self.page_size) - self._window,
+            **self.config.slide_options(),
         )
-        super().cache_unfinished_req(req, chunked)
 
 
 CLASSES = {"cache.swa_radix": SwaRadixCache}

@@ -12,7 +12,7 @@ from kvconform.contract.caches import NodeInfo
 from kvconform.contract.caches.configs import CacheConfig
 from kvconform.optimized.caches.base import Cache, Lock
 from kvconform.optimized.caches.keys import Key, KeyCodec
-from kvconform.optimized.caches.node import RANKS, Node, Victims
+from kvconform.optimized.caches.node import Node, Victims, leaf_rank
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 
@@ -30,7 +30,7 @@ class Tree(Cache):
     def reset(self) -> None:
         super().reset()
         self._tick = itertools.count(1).__next__
-        self._leaves = Victims(RANKS[self.config.eviction_policy])
+        self._leaves = Victims(leaf_rank(self.config))
         self.root = self.node_type(None, None, b"", 0, 0, self._no_slots)
         self.root.priority = -sys.maxsize
 
@@ -100,6 +100,7 @@ class Tree(Cache):
         lower.parent, lower.start, lower.edge = upper, middle, cut(key, length, length + self.page_size)
         parent.children[upper.edge], upper.children[lower.edge] = upper, lower
         upper.used, lower.used = self._tick(), self._tick()
+        upper.serial, upper.reach = upper.used, lower.reach
         self._changed(lower)
         return upper
 
@@ -108,9 +109,13 @@ class Tree(Cache):
         edge, piece = self._edge(parent, key, at), self._keys.cut(key.data, at, key.length)
         leaf = self.node_type(parent, edge, piece, parent.end, parent.end + key.length - at, pages)
         leaf.priority = priority
-        leaf.created = leaf.used = self._tick()
+        leaf.created = leaf.used = leaf.serial = self._tick()
         parent.children[edge] = leaf
         self._size += pages.numel() * self.page_size
+        if self.config.eviction_policy == "tlru":
+            for node in itertools.takewhile(lambda each: each.reach < leaf.end, parent.upward()):
+                node.reach = leaf.end
+                self._changed(node)
         self._changed(parent)
         self._changed(leaf)
         return leaf
@@ -134,7 +139,7 @@ class Tree(Cache):
         for each in path:
             each.locks += 1
             if each.locks == 1:
-                self._protected += each.end - each.start
+                self._protected += each.pages.numel() * self.page_size
                 self._changed(each)
         return super().inc_lock_ref(node)
 
@@ -143,5 +148,5 @@ class Tree(Cache):
         for each in node.upward():
             each.locks -= 1
             if not each.locks:
-                self._protected -= each.end - each.start
+                self._protected -= each.pages.numel() * self.page_size
                 self._changed(each)

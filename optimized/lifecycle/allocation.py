@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.caches import EvictParams, MatchPrefixParams
+from kvconform.contract.caches import EvictParams, KVDemand, MatchPrefixParams
 from kvconform.contract.caches.requests import OutOfSlotsError, Req
 from kvconform.optimized.caches.keys import request_key
 from kvconform.optimized.checks import check
@@ -37,7 +37,9 @@ def evict_from_tree_cache(tree_cache: Any, num_tokens: int) -> None:
         full, window = num_tokens - allocator.available_size(), 0
     else:
         full, window = num_tokens - allocator.full_available_size(), num_tokens - allocator.swa_available_size()
-    if full > 0 or window > 0:
+    if (full > 0 or window > 0) and tree_cache.config.evict_rule == "demand":
+        tree_cache.evict_for_alloc(KVDemand(num_tokens, num_tokens * tree_cache.supports_swa()))
+    elif full > 0 or window > 0:
         tree_cache.evict_for_alloc(EvictParams(max(full, 0), max(window, 0)))
 
 
@@ -50,7 +52,12 @@ def admit(req: Req, tree_cache: Any) -> Tensor:
     req.last_node = match.last_device_node
     req.lock = tree_cache.inc_lock_ref(req.last_node)
     req.prefix_indices, kv.cache_protected_len, req.extend_refused = prefix, prefix.numel(), False
-    req.fill_len = kv.kv_committed_len = kv.kv_allocated_len = kv.swa_evicted_seqlen = 0
+    req.fill_len = kv.kv_committed_len = kv.kv_allocated_len = kv.swa_evicted_seqlen = kv.cache_inserted_len = 0
+    req.is_finished = False
+    if tree_cache.supports_mamba():
+        req.branching_seqlen = match.mamba_branching_seqlen
+    elif tree_cache.supports_swa():
+        req.branching_seqlen = match.full_kv_hit_length if kv.cache_protected_len < match.full_kv_hit_length else None
     return prefix
 
 
@@ -60,9 +67,7 @@ def alloc_for_extend(reqs: Sequence[Req], seq_lens: Sequence[int], tree_cache: A
     starts = [_prefix_len(req, seq_len) for req, seq_len in zip(reqs, seq_lens, strict=True)]
     newcomers = [(req, req.kv.mamba_pool_idx is None) for req in reqs if req.kv.req_pool_idx is None]
     if tree_cache.supports_mamba():
-        lazy = table.enable_mamba_extra_buffer_lazy
-        budget = len(reqs) * (MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY if lazy else MAMBA_STATE_PER_REQ_PREFIX_CACHE)
-        tree_cache.evict_for_alloc(EvictParams(mamba_num=max(budget - table.mamba_allocator.available_size(), 0)))
+        _make_room_for_states(reqs, tree_cache)
     for req in reqs:
         req.extend_refused = True
     if (rows := table.alloc(reqs)) is None:
@@ -118,6 +123,19 @@ def check_decode_mem(reqs: Sequence[Req], tree_cache: Any) -> bool:
     need = [req.kv.kv_committed_len & (allocator.page_size - 1) for req in reqs].count(0) * allocator.page_size
     evict_from_tree_cache(tree_cache, need)
     return bool(need <= allocator.available_size())
+
+
+def _make_room_for_states(reqs: Sequence[Req], tree_cache: Any) -> None:
+    table, config = tree_cache.req_to_token_pool, tree_cache.config
+    lazy = table.enable_mamba_extra_buffer_lazy
+    budget = len(reqs) * (MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY if lazy else MAMBA_STATE_PER_REQ_PREFIX_CACHE)
+    if config.budget_rule == "exact":
+        untracked = sum(req.kv.mamba_ping_pong_track_buffer is None for req in reqs) * table.enable_mamba_extra_buffer
+        budget = sum(req.kv.mamba_pool_idx is None for req in reqs) + untracked * (2 - lazy)
+    if config.evict_rule == "demand":
+        tree_cache.evict_for_alloc(KVDemand(state_slots=budget))
+    else:
+        tree_cache.evict_for_alloc(EvictParams(mamba_num=max(budget - table.mamba_allocator.available_size(), 0)))
 
 
 def _check_batch(reqs: Sequence[Req], lengths: Sequence[int], table: Any) -> None:

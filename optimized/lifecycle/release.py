@@ -26,10 +26,12 @@ def page_align_floor(length: int, page_size: int) -> int:
 def maybe_cache_unfinished_req(req: Req, tree_cache: Any, *, chunked: bool = False) -> None:
     row = req.kv.req_pool_idx
     check(row is not None, "the request has no row")
-    if not req.skip_radix_cache_insert:
+    if not (req.skip_radix_cache_insert or tree_cache.config.has_checkpoints()):
         tree_cache.cache_unfinished_req(req, chunked=chunked)
-    else:
-        req.prefix_indices = tree_cache.req_to_token_pool.req_to_token[row, : req.fill_len].long()
+        return
+    if not req.skip_radix_cache_insert:
+        tree_cache.checkpoint(req, up_to=req.fill_len)
+    req.prefix_indices = tree_cache.req_to_token_pool.req_to_token[row, : req.fill_len].long()
 
 
 def release_kv_cache(req: Req, tree_cache: Any, is_insert: bool = True) -> None:
@@ -42,7 +44,7 @@ def release_kv_cache(req: Req, tree_cache: Any, is_insert: bool = True) -> None:
         )
         if req.reasoning_tokens and config.strip_thinking_cache:
             kept = min(kept, len(req.origin_input_ids))
-        tree_cache.cache_finished_req(req, is_insert and not req.skip_radix_cache_insert, kv_len_to_handle=kept)
+        _finish(req, tree_cache, is_insert and not req.skip_radix_cache_insert, kept)
         if kv.req_pool_idx is not None:  # Otherwise the cache has taken it over.
             _free_rest(req, max(kept + -kept % config.page_size, kv.cache_protected_len), tree_cache)
     else:
@@ -53,6 +55,18 @@ def release_kv_cache(req: Req, tree_cache: Any, is_insert: bool = True) -> None:
             table.mamba_allocator.free(state.view(1))
         req.lock = kv.mamba_pool_idx = None
     req.prefix_indices, req.extend_refused = None, False
+
+
+def _finish(req: Req, tree_cache: Any, is_insert: bool, length: int) -> None:
+    if not tree_cache.config.has_checkpoints():
+        tree_cache.cache_finished_req(req, is_insert, kv_len_to_handle=length)
+        return
+    req.is_finished = True
+    if is_insert:
+        tree_cache.checkpoint(req, up_to=length)
+    tree_cache.free_kv_row(req.kv, [(req.kv.cache_protected_len, length)])
+    lock, req.lock = req.lock, None
+    tree_cache.unlock(lock)
 
 
 def _free_rest(req: Req, start: int, tree_cache: Any) -> None:

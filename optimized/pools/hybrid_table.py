@@ -1,6 +1,7 @@
 """pool.hybrid_req_to_token. A batch takes all its slots in one read, and writes each map once."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class HybridReqToTokenPool(ReqToTokenPool):
         self.enable_mamba_extra_buffer = config.enable_mamba_extra_buffer
         self.enable_mamba_extra_buffer_lazy = config.enable_mamba_extra_buffer_lazy
         self._lazy = config.enable_mamba_extra_buffer_lazy
+        self._in_one_call = config.track_rule == "one_call"
         self._places = 1 + config.enable_overlap_schedule
         self._layers = {layer_id: layer for layer, layer_id in enumerate(config.mamba_layer_ids)}
         self._start_layer = config.start_layer
@@ -54,7 +56,11 @@ class HybridReqToTokenPool(ReqToTokenPool):
             check(len(set(map(id, reqs))) == len(reqs), "a request is repeated")
             self._check_allocated(kept_rows)
             self.mamba_allocator.check_allocated(torch.cat([self._slots_of(kv) for kv in kvs]))
-        if len(kvs) - len(kept_rows) > self.available_size() or not self._give_slots(kvs):
+        if (num_new := len(kvs) - len(kept_rows)) > self.available_size():
+            return None
+        if not self._give_slots(kvs):
+            if self._in_one_call:  # The rows come back with a new generation.
+                self.free_rows(self.alloc_rows(num_new) or ())
             return None
         rows = super().alloc(reqs)
         on_device = upload(np.array(rows), self.device)
@@ -71,7 +77,12 @@ class HybridReqToTokenPool(ReqToTokenPool):
                 needs.append((kv, False))
             if self.enable_mamba_extra_buffer and kv.mamba_ping_pong_track_buffer is None:
                 needs.append((kv, True))
-        taken = self.mamba_allocator.alloc_each([num_tracks if tracks else 1 for _, tracks in needs])
+        if self._in_one_call:
+            needs.sort(key=itemgetter(1))
+        sizes = [num_tracks if tracks else 1 for _, tracks in needs]
+        taken = self.mamba_allocator.alloc_each([sum(sizes)] if self._in_one_call and sizes else sizes)
+        if taken and self._in_one_call:
+            taken = list(taken[0].split(sizes))
         if taken is None:
             return False
         tracked = []

@@ -19,6 +19,7 @@ class ReqToTokenPool:
         self.req_to_token = torch.zeros((self.size + 1, self.max_context_len), dtype=torch.int32, device=device)
         self.req_generation = torch.zeros(self.size + 1, dtype=torch.int64)
         self._resets_generations = config.generation_rule != "kept"
+        self._from_front = config.row_rule == "front"
         self.clear()
 
     def clear(self) -> None:
@@ -33,9 +34,9 @@ class ReqToTokenPool:
         check(need_size >= 0, "need_size is negative")
         if need_size > len(self.free_slots):
             return None
-        tail = slice(len(self.free_slots) - need_size, None)
-        rows = self.free_slots[tail]
-        del self.free_slots[tail]
+        end = slice(need_size) if self._from_front else slice(len(self.free_slots) - need_size, None)
+        rows = self.free_slots[end]
+        del self.free_slots[end]
         self.req_generation.numpy()[rows] += 1
         return rows
 

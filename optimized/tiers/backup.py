@@ -1,7 +1,10 @@
 """The part of the tiered cache that copies nodes from the host pool to the store."""
 
+import hashlib
 import json
+import struct
 from array import array
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,8 +36,12 @@ class StorageTier(HostTier):
             tokens = np.frombuffer(self._keys.cut(key.data, 0, key.length), np.uint64)
             check(tokens.max() < 1 << 32, "with storage, a token must be an unsigned 32-bit number")
 
-    def _hash_after(self, node: Any, key: bytes) -> list[str]:
+    def _hash_after(self, node: Any, namespace: Any, key: bytes) -> list[str]:
         prior = node.digests[-1] if node.digests else None
+        if node is self.root and self.config.chain_rule == "namespace" and namespace != (None, None):
+            texts = [part and part.encode() for part in namespace]
+            parts = [b"\0" if text is None else struct.pack("<BQ", 1, len(text)) + (text or b"") for text in texts]
+            prior = hashlib.sha256(b"".join([b"sglang-cache-namespace-v1", *parts])).hexdigest()
         return self._hasher.hash_pages(array("q", key), prior, bigram=self.config.is_eagle)
 
     def _hash_down_to(self, node: Any) -> None:
@@ -47,7 +54,7 @@ class StorageTier(HostTier):
             missing.append(node)
             node = node.parent
         for node in reversed(missing):
-            node.digests = self._hash_after(node.parent, node.key)
+            node.digests = self._hash_after(node.parent, node.namespace, node.key)
 
     def _chain(self, namespace: Any, digests: list[str]) -> Chain:
         scope = (
@@ -72,13 +79,13 @@ class StorageTier(HostTier):
 
     def _start_backup(self, node: Any) -> None:
         self._hash_down_to(node)
-        self._host_lock(node, 1)
+        unlock_host = self._host_lock(node)
         write = partial(self._chain(node.namespace, node.digests).write, node.host_pages)
         node.backup = job = self._background.submit("backups", write)
-        self._queues["backups"].put(job, partial(self._backed_up, node, node.start, job))
+        self._queues["backups"].put(job, partial(self._backed_up, node, node.start, job, unlock_host))
 
-    def _backed_up(self, node: TierNode, start: int, job: Job[int]) -> None:
-        self._host_lock(node, -1)
+    def _backed_up(self, node: TierNode, start: int, job: Job[int], unlock_host: Callable[[], None]) -> None:
+        unlock_host()
         reach = start + (self._agree(stored=job.result() * self.page_size) if self._stores("later_hit") else 0)
         for piece in node.back_to(start):
             piece.backup = None if piece.backup is job else piece.backup

@@ -1,6 +1,6 @@
 """The part of the tiered cache that moves nodes between the device and the host pool, and evicts from either."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -48,7 +48,7 @@ class HostTier(TierTree):
             self._update_settled(node)
 
     def _count_hit(self, node: Any, params: InsertParams) -> None:
-        counted = not (params.chunked or self._write_back)
+        counted = not self._write_back and self._is_hit(node, params)
         node.hits += counted
         self._changed(node)
         if counted and node.hits >= self._write_threshold:
@@ -129,9 +129,9 @@ class HostTier(TierTree):
         last = self._last_on_device(deepest)
         if deepest.end - last.end < _LOAD_THRESHOLD:
             return self._no_slots, last
-        self._host_lock(deepest, 1)
+        unlock_host = self._host_lock(deepest)
         if not self._make_device_room(deepest.end - last.end, last):
-            self._host_lock(deepest, -1)
+            unlock_host()
             return self._no_slots, last
 
         slots = self.token_to_kv_pool_allocator.alloc(deepest.end - last.end).long()
@@ -142,7 +142,8 @@ class HostTier(TierTree):
         pool, sources = self.host_pool, self._host_slots(np.concatenate([node.host_pages for node in nodes]))
         load = partial(pool.load_to_device_per_layer, pool.device_pool, sources, slots)
         self._layers.jobs = jobs = [self._background.submit("loads", partial(load, at)) for at in range(pool.layer_num)]
-        self._queues["loads"].put(jobs[-1], partial(self._loaded, deepest, last.end, self.inc_lock_ref(deepest), jobs))
+        loaded = partial(self._loaded, deepest, last.end, self.inc_lock_ref(deepest), unlock_host, jobs)
+        self._queues["loads"].put(jobs[-1], loaded)
         return slots.clone(), deepest
 
     def _make_device_room(self, length: int, kept: TierNode) -> bool:
@@ -153,13 +154,15 @@ class HostTier(TierTree):
             self.dec_lock_ref(kept, lock)
         return self._room(0) >= before + short
 
-    def _loaded(self, deepest: TierNode, start: int, lock: Lock, jobs: list[Job[None]]) -> None:
+    def _loaded(
+        self, deepest: TierNode, start: int, lock: Lock, unlock_host: Callable[[], None], jobs: list[Job[None]]
+    ) -> None:
         for job in jobs:  # Any layer may have failed.
             job.result()
         if self._layers.jobs is jobs:
             self._layers.jobs = ()
         self.dec_lock_ref(deepest, lock)
-        self._host_lock(deepest, -1)
+        unlock_host()
         for node in deepest.back_to(start):
             node.loading = False
             self._update_settled(node)

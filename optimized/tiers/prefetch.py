@@ -28,6 +28,7 @@ class _Prefetch:
     lookup: Job[int]
     since: float
     pages: HostPages
+    unlock_anchor: Callable[[], None]
     found: int | None = None
     completed: int = 0
     in_queue: bool = True
@@ -72,15 +73,17 @@ class Prefetcher(StorageTier):
         if not self._agree(may_prefetch=int(self.prefetch_tokens_occupied < capacity)):
             return False
 
-        self._host_lock(anchor, 1)
+        unlock = self._host_lock(anchor)
         if self._slots_first and self._reclaim_host(key.length) < key.length:
-            self._host_lock(anchor, -1)
+            unlock()
             return False
         pages = self._alloc_host(key.length if self._slots_first else 0)
         self._hash_down_to(anchor)
-        chain = self._chain(key.namespace, self._hash_after(anchor, self._keys.cut(key.data, 0, key.length)))
+        chain = self._chain(
+            key.namespace, self._hash_after(anchor, key.namespace, self._keys.cut(key.data, 0, key.length))
+        )
         lookup = self._background.submit("hits", chain.look_up)
-        self._ongoing[req_id] = fetch = _Prefetch(req_id, anchor, key, chain, lookup, self._clock(), pages)
+        self._ongoing[req_id] = fetch = _Prefetch(req_id, anchor, key, chain, lookup, self._clock(), pages, unlock)
         self._queues["hits"].put(lookup, partial(self._looked_up, fetch))
         self.prefetch_tokens_occupied += key.length
         return True
@@ -132,15 +135,19 @@ class Prefetcher(StorageTier):
         del self._ongoing[fetch.rid]
         fetch.ongoing = fetch.chain.wanted = False
         self.prefetch_tokens_occupied -= fetch.key.length
-        self._host_lock(fetch.anchor, -1)
+        fetch.unlock_anchor()
         if not fetch.in_queue:
             self._leave_queue(fetch)
 
     def _commit(self, fetch: _Prefetch) -> None:
         key, pages = fetch.key._replace(length=fetch.completed * self.page_size), fetch.pages[: fetch.completed]
         node: Any = fetch.anchor
+        refills, is_spare = self.config.refill_rule == "refill" and not self._write_back, np.ones(len(pages), bool)
         for node in (fetch.anchor, *self._walk(key, fetch.anchor)):
             node.used = self._tick()
+            if refills and node.host_pages is None and node is not fetch.anchor:
+                own = slice(*((at - fetch.anchor.end) // self.page_size for at in (node.start, node.end)))
+                node.host_pages, is_spare[own] = np.array(pages[own]), False
             self._changed(node)
         known = node.end - fetch.anchor.end
         added, num_known = key.length - known, known // self.page_size
@@ -148,13 +155,13 @@ class Prefetcher(StorageTier):
             self._releases.extend(pages.tolist())
             added = 0
         else:
-            self.host_pool.free(self._host_slots(pages[:num_known]))
+            self.host_pool.free(self._host_slots(pages[:num_known][is_spare[:num_known]]))
         if added:
             self._hash_down_to(node)
             leaf = self._add_leaf(node, key, known, self._no_slots, node.priority)
             leaf.host_pages = np.array(pages[num_known:])
             leaf.digests = fetch.chain.digests[num_known : fetch.completed]
-        self._added[fetch.rid] = added
+        self._added[fetch.rid] = added + int((~is_spare).sum()) * self.page_size
         self._end(fetch)
 
     def check_prefetch_progress(self, req_id: str) -> bool:

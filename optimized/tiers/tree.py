@@ -1,7 +1,8 @@
 """The structure of a tree on two tiers, with a heap for each kind of victim. Nothing here moves bytes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from kvconform.contract.tiers import Job, TieredNodeInfo
 from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.caches.keys import Key
-from kvconform.optimized.caches.node import RANKS, Node, Victims
+from kvconform.optimized.caches.node import Node, Victims, leaf_rank
 from kvconform.optimized.caches.radix import RadixCache
 from kvconform.optimized.checks import check
 
@@ -56,7 +57,7 @@ class TierTree(RadixCache):
     def reset(self) -> None:
         super().reset()
         self._write_back = self.config.write_policy == "write_back"
-        self._host_leaves = Victims(RANKS[self.config.eviction_policy])
+        self._host_leaves = Victims(leaf_rank(self.config))
         self._on_both_tiers = Victims(self._rank_on_both_tiers)
         self._lock_names: dict[Lock, TierNode] = {}
         """For each lock that was asked for on a host-only node, this has that node."""
@@ -95,7 +96,7 @@ class TierTree(RadixCache):
     def _changed(self, node: Any) -> None:
         super()._changed(node)
         host_only = node.parent is not None and not node.on_device
-        self._host_leaves.update(node, host_only and not node.children and not node.host_locks)
+        self._host_leaves.update(node, host_only and not (node.children or node.host_locks or node.locks))
         if node.listed:  # An entry that lacks a tier is met too, and then only leaves the list.
             self._on_both_tiers.update(node, not (node.on_device and (node.loading or node.host_locks)))
 
@@ -117,6 +118,7 @@ class TierTree(RadixCache):
             upper.host_pages, lower.host_pages = lower.host_pages[:at].copy(), lower.host_pages[at:].copy()
         if lower.digests is not None:
             upper.digests, lower.digests = lower.digests[:at], lower.digests[at:]
+        upper.host_locks = lower.host_locks * (self.config.host_lock_rule == "both_halves")
         upper.writing, upper.loading, upper.backup = lower.writing, lower.loading, lower.backup
         upper.stored, upper.namespace, upper.device_children = lower.stored, lower.namespace, int(lower.on_device)
         self._update_settled(upper)
@@ -140,14 +142,20 @@ class TierTree(RadixCache):
         node.pages, node.on_device = pages, pages.numel() > 0
         sign = 1 if node.on_device else -1
         self._size += sign * (node.end - node.start)
+        self._protected += sign * (node.end - node.start) * bool(node.locks)
         node.parent.device_children += sign
         self._changed(node)
         self._changed(node.parent)
 
-    def _host_lock(self, node: TierNode, change: int) -> None:
-        if node is not self.root:
-            node.host_locks += change
-            self._changed(node)
+    def _host_lock(self, node: TierNode) -> Callable[[], None]:
+        """Gives the function that releases the lock."""
+        self._count_host_lock(node, node.start, 1)
+        return partial(self._count_host_lock, node, node.start, -1)
+
+    def _count_host_lock(self, node: TierNode, start: int, change: int) -> None:
+        for piece in node.back_to(start if self.config.host_lock_rule == "both_halves" else node.start):
+            piece.host_locks += change
+            self._changed(piece)
 
     def _last_on_device(self, node: TierNode) -> TierNode:
         while node.parent is not None and not node.on_device:
@@ -160,10 +168,13 @@ class TierTree(RadixCache):
         return MatchResult(slots, last, deepest, deepest, deepest.end - last.end, full_kv_hit_length=deepest.end)
 
     def inc_lock_ref(self, node: Any) -> Lock:
-        lock = super().inc_lock_ref(self._last_on_device(node))
+        lock = super().inc_lock_ref(node if self.config.lock_rule == "span" else self._last_on_device(node))
         if lock.node is not node:
             self._lock_names[lock] = node
         return lock
+
+    def unlock(self, lock: Lock) -> None:
+        self.dec_lock_ref(self._lock_names.get(lock, lock.node), lock)
 
     def dec_lock_ref(self, node: Any, params: Lock, skip_swa: bool = False) -> None:
         check(self._lock_names.get(params, params.node) is node, "the node is not under this lock")

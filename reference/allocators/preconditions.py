@@ -193,6 +193,12 @@ def free_swa(allocator: SwaAllocator, slots: list[int]) -> None:
         _have_peers(allocator, slots)
 
 
+def free_swa_segment(allocator: SwaAllocator, pieces: list[Segment]) -> None:
+    """The call exists only under "page_start", and each page of the piece has a window page."""
+    require(allocator.free_rule == "page_start", "free_swa_segment needs the free_rule page_start")
+    page_start_free_segments(allocator, pieces)
+
+
 def free_full(allocator: SwaAllocator, slots: list[int]) -> None:
     require_distinct(slots, "slot")
     _owned(allocator.full, slots, allocator.held_slots())

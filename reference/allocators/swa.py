@@ -36,6 +36,7 @@ class SwaAllocator(ExtendingAllocator):
         self.size_swa = config.size_swa
         self.size = min(self.size_full, self.size_swa)
         self.merge_rule = config.merge_rule
+        self.group_holds_peers &= config.group_holds_peers()
         self.full = self._new_pool(self.size_full)
         self.window = self._new_pool(self.size_swa)
         self.full_to_swa_index_mapping = torch.empty(self.size_full + self.page_size + 1, dtype=torch.int64)
@@ -167,6 +168,14 @@ class SwaAllocator(ExtendingAllocator):
             self._held_peers += peers
         else:
             self.window.free(as_tensor(peers))
+
+    def free_swa_segment(self, free_index: Tensor, *, start_pos: int) -> None:
+        """Frees the window pages of a piece of a row, in row order. Rules: allocator.segments, allocator.mapping."""
+        preconditions.free_swa_segment(self, self._pieces([(free_index, start_pos)]))
+        self._free_window_piece(free_index)
+
+    def _free_window_piece(self, piece: Tensor) -> None:
+        self.free_swa(piece)
 
     def free_full(self, free_index: Tensor) -> None:
         """Frees full pages that have no window pages. Rules: allocator.free."""

@@ -1,4 +1,4 @@
-"""How allocator.swa frees in SGLang 0.5, where `free_rule` is "anywhere"."""
+"""How allocator.swa frees up to SGLang 0.5.19, where `free_rule` is "anywhere"."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""How allocator.swa frees in SGLang 1.0, where `free_rule` is "page_start"."""
+"""How allocator.swa frees from SGLang 0.5.20 on, where `free_rule` is "page_start"."""
 
 from collections.abc import Iterable
 
@@ -37,6 +37,14 @@ class PageStartSwaAllocator(SwaAllocator):
                 self.free(piece)
             else:
                 self._free_in_row_order(as_list(piece))
+
+    def _free_window_piece(self, piece: Tensor) -> None:
+        if self.page_size == 1:
+            self.free_swa(piece)
+            return
+        self._held_segment_peers += self._unmap(as_list(piece))
+        if not self.in_group:
+            self._apply_held_frees()
 
     def _free_full_piece(self, piece: Tensor) -> None:
         if self.page_size == 1:

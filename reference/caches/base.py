@@ -17,10 +17,10 @@ class Lock:
 
     node: Any
     window: list[range] = field(default_factory=list)
-    """The positions whose window slots the lock holds."""
+    """The positions on whose nodes the lock counts as a window lock."""
     window_released: bool = False
     state: bool = False
-    """Whether the lock holds the node's Mamba state."""
+    """Whether the lock counts as a lock on the node's Mamba state."""
 
     @property
     def swa_uuid_for_lock(self) -> "Lock":
@@ -92,6 +92,18 @@ class Cache(ABC):
         """Forgets a lock that `inc_lock_ref` gave for this node. Rules: cache.lock."""
         preconditions.dec_lock_ref(self, node, params, skip_swa)
         self.held_locks.remove(params)
+
+    def lock(self, node: Any) -> Lock:
+        """Does as `inc_lock_ref`. Rules: cache.lock."""
+        return self.inc_lock_ref(node)
+
+    def unlock(self, lock: Lock) -> None:
+        """Releases all that the lock still holds. Rules: cache.lock."""
+        self.dec_lock_ref(lock.node, lock, skip_swa=lock.window_released)
+
+    def release_swa(self, lock: Lock) -> None:
+        """Releases the window part of a lock, which here holds nothing. Rules: cache.lock."""
+        lock.window_released = True
 
     def _unlock_request(self, req: Req) -> None:
         self.dec_lock_ref(req.last_node, req.lock, skip_swa=req.lock.window_released)

@@ -5,6 +5,7 @@ from kvconform.contract.caches import (
     EvictResult,
     InsertParams,
     InsertResult,
+    KVDemand,
     MatchPrefixParams,
     MatchResult,
     NodeInfo,
@@ -33,7 +34,7 @@ class ChunkCache(Cache):
         """Frees nothing, as there is nothing to evict. Rules: cache.evicts-enough."""
         return EvictResult()
 
-    def evict_for_alloc(self, params: EvictParams) -> EvictResult:
+    def evict_for_alloc(self, params: EvictParams | KVDemand) -> EvictResult:
         """Frees nothing, as there is nothing to evict. Rules: cache.evicts-enough."""
         return EvictResult()
 
@@ -48,6 +49,9 @@ class ChunkCache(Cache):
     def describe_nodes(self) -> list[NodeInfo]:
         """Gives an empty list, as there are no nodes. Rules: cache.one-owner."""
         return []
+
+    def checkpoint(self, req: Req, *, up_to: int) -> None:
+        """Keeps nothing. Rules: lifecycle.share."""
 
     def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
         """Makes the request's own row the prefix of its next extend. Rules: lifecycle.share."""

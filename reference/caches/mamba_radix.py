@@ -16,6 +16,11 @@ from kvconform.reference.caches.radix import Freed, RadixCache
 from kvconform.reference.indices import as_tensor
 
 
+def prefill_cost(start: int, end: int) -> float:
+    """Estimates the seconds that a model takes for positions `[start, end)`, with SGLang's default constants."""
+    return 1.862e-05 * (end - start) + 3.33e-06 * (end**2 - start**2) / 200_000
+
+
 class MambaRadixCache(RadixCache):
     """A tree for Mamba models. A match must end at a node with a state, as the model cannot go on without one."""
 
@@ -29,6 +34,8 @@ class MambaRadixCache(RadixCache):
         super().reset()
         self.with_state: list[Node] = []
         """The nodes that have a state, in the order in which states are evicted: least recently used first."""
+        self.floor = 0.0
+        """For the policy `state_cost`: the highest worth of any state that was evicted."""
 
     def supports_mamba(self) -> bool:
         return True
@@ -51,11 +58,16 @@ class MambaRadixCache(RadixCache):
     def _note_use(self, node: Node) -> None:
         """Makes the node's state, if it has one, the last to be evicted."""
         if node.state is not None:
-            self.with_state = [*(each for each in self.with_state if each is not node), node]
+            node.state_floor = self.floor
+            self._make_newest(node)
+
+    def _make_newest(self, node: Node) -> None:
+        self.with_state = [*(each for each in self.with_state if each is not node), node]
 
     def split(self, lower: Node, length: int) -> Node:
-        """Splits the node. Its state stays with the lower half, and counts as used."""
-        self._note_use(lower)
+        """Splits the node. Its state stays with the lower half, and keeps its place or becomes the newest."""
+        if lower.state is not None and self.config.split_rule != "in_place":
+            self._make_newest(lower)
         return super().split(lower, length)
 
     def _deepest_usable(self, path: list[Node]) -> Node:
@@ -86,15 +98,24 @@ class MambaRadixCache(RadixCache):
         assert params.mamba_value is not None
         node.state = int(params.mamba_value)
         self._note_use(node)
+        if self.config.state_rule == "one_per_path":
+            for above in reversed(node.path_to_root()[1:]):
+                if above.state_locks == 0 and len(above.children) == 1:
+                    self._free_state(above, Freed())
         return inserted
 
     def check_insert(self, key: Key, row: list[int], params: InsertParams) -> None:
         preconditions.mamba_insert(self, key, row, params)
 
     def inc_lock_ref(self, node: Node) -> Lock:
-        """Locks the node's path, and the node's own state if it has one. Rules: cache.lock."""
+        """Locks the node's path, and the node's own state.
+
+        Under the `lock_rule` "span", that includes a state which the node gains later.
+
+        Rules: cache.lock.
+        """
         lock = super().inc_lock_ref(node)
-        lock.state = node.state is not None
+        lock.state = node.state is not None or (self.config.lock_rule == "span" and node is not self.root)
         node.state_locks += lock.state
         return lock
 
@@ -102,6 +123,8 @@ class MambaRadixCache(RadixCache):
         """Releases the path, and the state if this lock held it. Rules: cache.lock."""
         super().dec_lock_ref(node, params, skip_swa)
         node.state_locks -= params.state
+        if params.state and node.state_locks == 0:
+            node.state_floor = self.floor
 
     # Eviction
 
@@ -109,10 +132,19 @@ class MambaRadixCache(RadixCache):
         return self.token_to_kv_pool_allocator.available_size(), 0, self.mamba_allocator.available_size()
 
     def _evict_state(self, freed: Freed) -> bool:
-        """Frees the oldest unlocked state, and its node too if that is an unlocked leaf. Rules: cache.evict."""
-        victim = next((node for node in self.with_state if node.state_locks == 0), None)
-        if victim is None:
+        """Frees the oldest unlocked state, and its node too if that is an unlocked leaf.
+
+        The policy `state_cost` takes the state of the lowest worth instead.
+
+        Rules: cache.evict.
+        """
+        candidates = [node for node in self.with_state if node.state_locks == 0]
+        if not candidates:
             return False
+        victim = candidates[0]
+        if self.config.eviction_policy == "state_cost":
+            victim = min(candidates, key=lambda node: (_worth(node), node.born))
+            self.floor = max(self.floor, _worth(victim))
         if self._is_evictable_leaf(victim):
             self._remove(victim, freed)
         else:
@@ -132,23 +164,36 @@ class MambaRadixCache(RadixCache):
 
     # Requests
 
-    def cache_unfinished_req(self, req: Req, chunked: bool = False) -> None:
-        """Shares the row. The tree gets a copy of the state, as the request goes on changing its own.
+    def _share_running(self, req: Req, length: int, chunked: bool) -> None:
+        """The tree gets a copy of the state, as the request goes on changing its own.
+
+        Under "one_per_path" it gets one only where the request's match branched off, and only if there is a slot.
 
         Rules: lifecycle.share.
         """
-        own, copy = _own_state(req), self._take_state()
+        own, is_optional = _own_state(req), self.config.state_rule == "one_per_path"
+        if is_optional and length != req.branching_seqlen:
+            return
+        try:
+            copy = self._take_state()
+        except OutOfSlotsError:
+            if is_optional:
+                return
+            raise
         self.req_to_token_pool.mamba_pool.copy_from(own, copy)
-        if self._cache_unfinished(req, chunked, copy).mamba_exist:
+        if self._share(req, length, is_running=True, chunked=chunked, state=copy).mamba_exist:
             self.mamba_allocator.free(copy)
 
     def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
-        """Gives up the row and the Mamba slots. The tree takes the state itself, if it needs one.
+        """Gives up the row and the Mamba slots. Rules: lifecycle.release."""
+        _own_state(req)
+        super().cache_finished_req(req, is_insert, kv_len_to_handle=kv_len_to_handle)
+        if not is_insert:
+            self.req_to_token_pool.free_mamba_cache(req)
 
-        Rules: lifecycle.release.
-        """
-        inserted = self._cache_finished(req, is_insert, kv_len_to_handle, _own_state(req))
-        if inserted is None or inserted.mamba_exist:
+    def _share_finished(self, req: Req, length: int) -> None:
+        """The tree takes the state itself, if it needs one, and frees the other slots. Rules: lifecycle.release."""
+        if self._share(req, length, is_running=False, state=_own_state(req)).mamba_exist:
             self.req_to_token_pool.free_mamba_cache(req)
             return
         kv = req.kv
@@ -175,6 +220,12 @@ class MambaRadixCache(RadixCache):
         if slot is None:
             raise OutOfSlotsError(f"no state slot is left ({self.available_and_evictable_str()})")
         return slot
+
+
+def _worth(node: Node) -> float:
+    """A state saves the prefill from the nearest state above it."""
+    previous = next((each.end for each in node.path_to_root()[1:] if each.state is not None), 0)
+    return node.state_floor + prefill_cost(previous, node.end)
 
 
 def _own_state(req: Req) -> Tensor:

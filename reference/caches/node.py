@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvconform.contract.caches.configs import CacheConfig
+
 Namespace = tuple[str | None, str | None]
 """A key's `extra_key` and `cache_salt`. Keys of different namespaces share no node."""
 
@@ -38,6 +40,12 @@ class Node:
     state: int | None = None
     """The slot of the Mamba state after the node's last unit, if the node has one."""
     state_locks: int = 0
+    born: int = 0
+    """The stamp at which this node came to be. Unlike `created`, the upper half of a split gets a new one."""
+    longest_key: int = 0
+    """The length of the longest key that has passed through the node, even if its end is evicted by now."""
+    state_floor: float = 0.0
+    """The policy `state_cost` adds this to what the node's state saves. It is the tree's floor at the last use."""
 
     @property
     def end(self) -> int:
@@ -52,7 +60,7 @@ class Node:
         return nodes
 
 
-EVICTION_RANKS: dict[str, Callable[[Node], tuple[int, ...]]] = {
+_RANKS: dict[str, Callable[[Node], tuple[int, ...]]] = {
     "lru": lambda node: (node.used,),
     "mru": lambda node: (-node.used,),
     "fifo": lambda node: (node.created,),
@@ -60,5 +68,18 @@ EVICTION_RANKS: dict[str, Callable[[Node], tuple[int, ...]]] = {
     "lfu": lambda node: (node.hits, node.used),
     "priority": lambda node: (node.priority, node.used),
     "slru": lambda node: (node.hits >= 2, node.used),
+    "joint_lru": lambda node: (node.used,),
+    "state_cost": lambda node: (node.used,),
 }
-"""Each policy evicts the leaf of the lowest rank. Only nodes on one path share a stamp, so two leaves never tie."""
+
+
+def eviction_rank(config: CacheConfig, node: Node) -> tuple[int, ...]:
+    """Each policy evicts the leaf of the lowest rank. Only nodes on one path share a stamp, so two leaves never tie.
+
+    `joint_lru` differs from `lru` only on SGLang's chain allocator, and `state_cost` only in its order of Mamba states.
+
+    Rules: cache.evict.
+    """
+    if config.eviction_policy == "tlru":
+        return node.longest_key - node.start > config.tlru_threshold, node.used
+    return _RANKS[config.eviction_policy](node)

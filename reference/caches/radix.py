@@ -4,12 +4,14 @@ import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kvconform.contract.caches import (
     EvictParams,
     EvictResult,
     InsertParams,
     InsertResult,
+    KVDemand,
     MatchPrefixParams,
     MatchResult,
     NodeInfo,
@@ -17,7 +19,7 @@ from kvconform.contract.caches import (
 )
 from kvconform.reference.caches import preconditions
 from kvconform.reference.caches.base import Lock
-from kvconform.reference.caches.node import EVICTION_RANKS, Key, Node
+from kvconform.reference.caches.node import Key, Node, eviction_rank
 from kvconform.reference.caches.requests import TreeCache
 from kvconform.reference.caches.rows import page_align_floor
 from kvconform.reference.indices import as_list, as_tensor
@@ -119,7 +121,8 @@ class RadixCache(TreeCache):
         siblings[siblings.index(lower)] = upper
         lower.parent, lower.start = upper, upper.end
         lower.units, lower.slots = lower.units[length:], lower.slots[length:]
-        upper.used, lower.used = next(self._stamps), next(self._stamps)
+        upper.born = upper.used = next(self._stamps)
+        lower.used = next(self._stamps)
         return upper
 
     # Matching
@@ -173,13 +176,18 @@ class RadixCache(TreeCache):
             self.token_to_kv_pool_allocator.free_segment(as_tensor(duplicates), start_pos=0)
 
     def _count_hit(self, node: Node, params: InsertParams) -> None:
-        if not params.chunked:
-            node.hits += 1
+        node.hits += self._is_hit(node, params)
+
+    def _is_hit(self, node: Node, params: InsertParams) -> bool:
+        return node.end > params.inserted_len if self.config.hit_rule == "once" else not params.chunked
 
     def _add_leaf(self, parent: Node, key: Key, slots: list[int], priority: int) -> Node:
         stamp = next(self._stamps)
         leaf = self.node_type(parent, key.namespace, parent.end, key.units, slots, priority, created=stamp, used=stamp)
+        leaf.born = stamp
         parent.children.append(leaf)
+        for node in leaf.path_to_root():
+            node.longest_key = max(node.longest_key, leaf.end)
         return leaf
 
     def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
@@ -210,10 +218,18 @@ class RadixCache(TreeCache):
         """Evicts until these amounts are freed, or nothing evictable is left. Rules: cache.evict."""
         return self._evict(params, has_room=lambda side: False)
 
-    def evict_for_alloc(self, params: EvictParams) -> EvictResult:
-        """Evicts as `evict` does, but also stops once the allocator has that much more room. Rules: cache.evict."""
-        before = self._available_sizes()
-        return self._evict(params, has_room=lambda side: self._available_sizes()[side] >= before[side] + params[side])
+    def evict_for_alloc(self, params: EvictParams | KVDemand) -> EvictResult:
+        """Evicts as `evict` does, but also stops once the allocator has that much more room.
+
+        For a demand, the amounts are what each side lacks of it.
+
+        Rules: cache.evict.
+        """
+        before, lacking = self._available_sizes(), EvictParams(*params)
+        if isinstance(params, KVDemand):
+            preconditions.evict(lacking)
+            lacking = EvictParams(*(max(amount - free, 0) for amount, free in zip(params, before, strict=True)))
+        return self._evict(lacking, has_room=lambda side: self._available_sizes()[side] >= before[side] + lacking[side])
 
     def _available_sizes(self) -> tuple[int, int, int]:
         """Counts the free slots, window slots and states. These are the three *sides*, in EvictParams' order."""
@@ -235,7 +251,7 @@ class RadixCache(TreeCache):
         """Evicts the unlocked leaf of the lowest rank, and says whether there was one. Rules: cache.evict."""
         candidates = [node for node in self.nodes() if self._is_evictable_leaf(node)]
         if candidates:
-            self._remove(min(candidates, key=EVICTION_RANKS[self.config.eviction_policy]), freed)
+            self._remove(min(candidates, key=partial(eviction_rank, self.config)), freed)
         return bool(candidates)
 
     def _evict_window(self, freed: Freed) -> bool:
@@ -256,7 +272,10 @@ class RadixCache(TreeCache):
         self._detach(leaf)
 
     def _free_node(self, node: Node, freed: Freed) -> None:
-        self.token_to_kv_pool_allocator.free(as_tensor(node.slots))
+        if self.config.node_free_rule == "row_order":
+            self.token_to_kv_pool_allocator.free_segment(as_tensor(node.slots), start_pos=0)
+        else:
+            self.token_to_kv_pool_allocator.free(as_tensor(node.slots))
 
     def _detach(self, leaf: Node) -> None:
         assert leaf.parent is not None

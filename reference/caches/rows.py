@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.allocators import Segment
-from kvconform.contract.caches.configs import DeadSideRule
+from kvconform.contract.caches.configs import DeadSideRule, NodeFreeRule, SlideRule
 from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.contract.pools import ReqToTokenPool
 from kvconform.reference.caches import preconditions
@@ -30,6 +30,14 @@ def is_unified(allocator: Any) -> bool:
     return hasattr(allocator, "transfer_swa_pages")
 
 
+def free_window(allocator: Any, slots: Tensor, node_free_rule: NodeFreeRule | None) -> None:
+    """Frees the window pages of whole pages of a row. A unified allocator has no call that keeps the row's order."""
+    if node_free_rule == "row_order" and not is_unified(allocator):
+        allocator.free_swa_segment(slots, start_pos=0)
+    else:
+        allocator.free_swa(slots)
+
+
 def free_swa_out_of_window_slots(
     req: Req,
     pre_len: int,
@@ -40,16 +48,23 @@ def free_swa_out_of_window_slots(
     token_to_kv_pool_allocator: Any,
     is_chunk_cache: bool = False,
     retain_floor: int | None = None,
+    slide_rule: SlideRule = "always",
+    node_free_rule: NodeFreeRule = "sorted",
 ) -> None:
     """Frees the request's own window pages that lie before the window of position `pre_len`. Rules: lifecycle.slide."""
     kv = req.kv
     if kv.req_pool_idx is None:
         return
+    if slide_rule != "always" and pre_len - sliding_window_size <= kv.swa_evicted_seqlen:
+        return
     if is_chunk_cache:
         limit = pre_len - sliding_window_size
     else:
         # At least a page stays, so that the leaf which this row will become is not all tombstone.
-        limit = pre_len - max(sliding_window_size, page_size)
+        kept = max(sliding_window_size, page_size)
+        if slide_rule == "whole_pages":
+            kept += -kept % page_size
+        limit = pre_len - kept
         if retain_floor is not None:
             limit = min(limit, retain_floor)
     start = max(kv.swa_evicted_seqlen, kv.cache_protected_len)
@@ -60,7 +75,7 @@ def free_swa_out_of_window_slots(
     if start < end and is_unified(token_to_kv_pool_allocator):
         token_to_kv_pool_allocator.free_swa(slots, start_pos=start)
     elif start < end:
-        token_to_kv_pool_allocator.free_swa(slots)
+        free_window(token_to_kv_pool_allocator, slots, node_free_rule)
     kv.swa_evicted_seqlen = end
 
 
@@ -94,5 +109,5 @@ def _free_joined(allocator: Any, dead: list[Segment]) -> None:
 
 
 def _free_as_segments(allocator: Any, dead: list[Segment]) -> None:
-    """From SGLang 0.5.23 on, where `dead_side_rule` is "segments", they are freed one after the other."""
+    """From SGLang 0.5.20 on, where `dead_side_rule` is "segments", they are freed one after the other."""
     allocator.free_full_segments(dead)

@@ -9,7 +9,7 @@ from kvconform.reference.caches import preconditions
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import Key, Node
 from kvconform.reference.caches.radix import Freed, RadixCache
-from kvconform.reference.caches.rows import is_unified
+from kvconform.reference.caches.rows import free_window, is_unified
 from kvconform.reference.indices import as_list, as_tensor
 
 
@@ -46,9 +46,11 @@ class SwaRadixCache(RadixCache):
         return as_list(self.token_to_kv_pool_allocator.translate_loc_from_full_to_swa(as_tensor(slots)))
 
     def split(self, lower: Node, length: int) -> Node:
-        """Splits the node. The halves of a live node become the newest live nodes, the upper one first."""
+        """Splits the node. The halves of a live node, the upper one first, take its place or become the newest."""
         upper = super().split(lower, length)
-        if lower in self.live:
+        if lower in self.live and self.config.split_rule == "in_place":
+            self.live.insert(self.live.index(lower), upper)
+        elif lower in self.live:
             self._make_newest(upper)
             self._make_newest(lower)
         return upper
@@ -81,18 +83,32 @@ class SwaRadixCache(RadixCache):
         """
         cut = max(params.prev_prefix_len, params.swa_evicted_seqlen)
         if node in self.live or node.end <= cut:
-            super()._insert_over(node, row, params)
+            self._free_duplicates(node, row, params)
             return
         still_tombstone = self.split(node, cut - node.start) if node.start < cut else None
         self._make_live(node, row[node.start : node.end])
         if still_tombstone is not None:
-            super()._insert_over(still_tombstone, row, params)
+            self._free_duplicates(still_tombstone, row, params)
+
+    def _free_duplicates(self, node: Node, row: list[int], params: InsertParams) -> None:
+        """In row order, the duplicates that have no window slots go first. Rules: cache.free-order."""
+        if self.config.node_free_rule == "row_order":
+            start = max(node.start, params.prev_prefix_len)
+            self._free_full(row[start : min(node.end, params.swa_evicted_seqlen)])
+            params = params._replace(prev_prefix_len=max(start, params.swa_evicted_seqlen))
+        super()._insert_over(node, row, params)
+
+    def _free_full(self, slots: list[int]) -> None:
+        if self.config.node_free_rule == "row_order":
+            self.token_to_kv_pool_allocator.free_full_segments([(as_tensor(slots), 0)])
+        else:
+            self.token_to_kv_pool_allocator.free_full(as_tensor(slots))
 
     def _make_live(self, node: Node, slots: list[int]) -> None:
         """Gives a tombstone the window slots of the caller's `slots`, and frees one of the two sets of full slots."""
         allocator, old, new = self.token_to_kv_pool_allocator, as_tensor(node.slots), as_tensor(slots)
         if node.locks == 0:
-            allocator.free_full(old)
+            self._free_full(node.slots)
             node.slots = slots
         elif is_unified(allocator):
             allocator.transfer_swa_pages(old, new)
@@ -100,7 +116,7 @@ class SwaRadixCache(RadixCache):
         else:  # The rows of running requests name the old slots, so those must stay.
             allocator.set_full_to_swa_mapping(old, allocator.translate_loc_from_full_to_swa(new))
             allocator.clear_full_to_swa_mapping(new)
-            allocator.free_full(new)
+            self._free_full(slots)
         self._make_newest(node)
 
     def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
@@ -123,13 +139,16 @@ class SwaRadixCache(RadixCache):
     # Locks
 
     def inc_lock_ref(self, node: Node) -> Lock:
-        """Locks the node's path, and the window slots of as many live nodes on it as cover a window.
+        """Locks the node's path, and the window slots of as many nodes on it as cover a window.
+
+        Tombstones count among those nodes only under the `lock_rule` "span".
 
         Rules: cache.lock.
         """
         lock = super().inc_lock_ref(node)
         for each in node.path_to_root():
-            if each in self.live and sum(map(len, lock.window)) < self.window:
+            counts = each in self.live or self.config.lock_rule == "span"
+            if counts and sum(map(len, lock.window)) < self.window:
                 each.swa_locks += 1
                 lock.window.append(range(each.start, each.end))
         return lock
@@ -138,6 +157,11 @@ class SwaRadixCache(RadixCache):
         """Releases the window part of a lock, and frees nothing. Rules: cache.lock."""
         preconditions.dec_swa_lock_only(self, node, swa_uuid_for_lock)
         self._unlock_window(swa_uuid_for_lock)
+
+    def release_swa(self, lock: Lock) -> None:
+        """Releases the window part of a lock, if it still has one. Rules: cache.lock."""
+        if not lock.window_released:
+            self.dec_swa_lock_only(lock.node, lock)
 
     def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
         """Releases a lock, with its window part unless that is released already. Rules: cache.lock."""
@@ -172,10 +196,10 @@ class SwaRadixCache(RadixCache):
     def _free_node(self, node: Node, freed: Freed) -> None:
         if node in self.live:
             self._make_tombstone(node, freed)
-        self.token_to_kv_pool_allocator.free_full(as_tensor(node.slots))
+        self._free_full(node.slots)
 
     def _make_tombstone(self, node: Node, freed: Freed) -> None:
-        self.token_to_kv_pool_allocator.free_swa(as_tensor(node.slots))
+        free_window(self.token_to_kv_pool_allocator, as_tensor(node.slots), self.config.node_free_rule)
         self.live.remove(node)
         freed.window_slots += len(node.slots)
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from kvconform.contract.caches import EvictParams, MatchPrefixParams, RadixKey
+from kvconform.contract.caches import EvictParams, KVDemand, MatchPrefixParams, RadixKey
 from kvconform.contract.caches.requests import OutOfSlotsError, Req, ReqKv
 from kvconform.reference.caches.rows import row_of
 from kvconform.reference.indices import as_tensor
@@ -30,6 +30,9 @@ def evict_from_tree_cache(tree_cache: Any, num_tokens: int) -> None:
     """
     if tree_cache is None or tree_cache.is_chunk_cache():
         return
+    if tree_cache.config.evict_rule == "demand":
+        tree_cache.evict_for_alloc(KVDemand(max(num_tokens, 0), max(num_tokens, 0) * tree_cache.supports_swa()))
+        return
     allocator = tree_cache.token_to_kv_pool_allocator
     if tree_cache.supports_swa():
         available = [allocator.full_available_size(), allocator.swa_available_size()]
@@ -52,8 +55,13 @@ def admit(req: Req, tree_cache: Any) -> Tensor:
     slots: Tensor = match.device_indices
     req.last_node, req.lock = match.last_device_node, tree_cache.inc_lock_ref(match.last_device_node)
     req.prefix_indices, req.fill_len, req.extend_refused = slots.clone(), 0, False
+    req.is_finished = False
     req.kv.cache_protected_len = len(slots)
-    req.kv.kv_committed_len = req.kv.kv_allocated_len = req.kv.swa_evicted_seqlen = 0
+    req.kv.kv_committed_len = req.kv.kv_allocated_len = req.kv.swa_evicted_seqlen = req.kv.cache_inserted_len = 0
+    if tree_cache.supports_mamba():
+        req.branching_seqlen = match.mamba_branching_seqlen
+    elif tree_cache.supports_swa():
+        req.branching_seqlen = match.full_kv_hit_length if match.full_kv_hit_length > len(slots) else None
     return slots
 
 
@@ -132,18 +140,28 @@ def check_decode_mem(reqs: Sequence[Req], tree_cache: Any) -> bool:
 
 def _alloc_rows_and_states(reqs: Sequence[Req], tree_cache: Any) -> None:
     table = tree_cache.req_to_token_pool
-    if hasattr(table, "mamba_allocator"):
-        if not tree_cache.supports_mamba():
-            per_request = MAMBA_STATE_PER_REQ_NO_CACHE
-        elif table.enable_mamba_extra_buffer_lazy:
-            per_request = MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY
-        else:
-            per_request = MAMBA_STATE_PER_REQ_PREFIX_CACHE
-        shortfall = per_request * len(reqs) - table.mamba_allocator.available_size()
-        if shortfall > 0:
+    if tree_cache.supports_mamba():
+        budget = _state_budget(reqs, table, tree_cache.config.budget_rule)
+        if tree_cache.config.evict_rule == "demand":
+            tree_cache.evict_for_alloc(KVDemand(state_slots=budget))
+        elif (shortfall := budget - table.mamba_allocator.available_size()) > 0:
             tree_cache.evict_for_alloc(EvictParams(mamba_num=shortfall))
     if table.alloc(reqs) is None:
         raise OutOfSlotsError(f"too few request rows or states for a batch of {len(reqs)}")
+
+
+def _state_budget(reqs: Sequence[Req], table: Any, budget_rule: str | None) -> int:
+    """Counts the Mamba slots that an extend makes room for."""
+    if budget_rule == "exact":
+        return sum(_lacking_states(req.kv, table) for req in reqs)
+    lazy = table.enable_mamba_extra_buffer_lazy
+    return len(reqs) * (MAMBA_STATE_PER_REQ_PREFIX_CACHE_LAZY if lazy else MAMBA_STATE_PER_REQ_PREFIX_CACHE)
+
+
+def _lacking_states(kv: ReqKv, table: Any) -> int:
+    """Counts the Mamba slots that the table would give this request."""
+    lacks_tracking = table.enable_mamba_extra_buffer and kv.mamba_ping_pong_track_buffer is None
+    return int(kv.mamba_pool_idx is None) + int(lacks_tracking) * (1 if table.enable_mamba_extra_buffer_lazy else 2)
 
 
 def _undo_allocation(req: Req, before: ReqKv, table: Any) -> None:

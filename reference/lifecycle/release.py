@@ -31,6 +31,9 @@ def maybe_cache_unfinished_req(req: Req, tree_cache: Any, *, chunked: bool = Fal
     row = row_of(req.kv, tree_cache.req_to_token_pool)
     if req.skip_radix_cache_insert:  # The next chunk must still start where this one ended.
         req.prefix_indices = row[: req.fill_len]
+    elif tree_cache.config.has_checkpoints():
+        tree_cache.checkpoint(req, up_to=req.fill_len)
+        req.prefix_indices = row_of(req.kv, tree_cache.req_to_token_pool)[: req.fill_len]
     else:
         tree_cache.cache_unfinished_req(req, chunked=chunked)
 
@@ -57,12 +60,24 @@ def _release_without_row(req: Req, tree_cache: Any) -> None:
         req.kv.mamba_pool_idx = None
 
 
+def _finish_with_checkpoint(req: Req, tree_cache: Any, is_insert: bool, length: int) -> None:
+    req.is_finished = True
+    if is_insert:
+        tree_cache.checkpoint(req, up_to=length)
+    tree_cache.free_kv_row(req.kv, [(req.kv.cache_protected_len, length)])
+    tree_cache.unlock(req.lock)
+    req.lock = None
+
+
 def _release_row(req: Req, tree_cache: Any, is_insert: bool) -> None:
     kv, config, table = req.kv, tree_cache.config, tree_cache.req_to_token_pool
     length = kv.kv_committed_len
     if config.strip_thinking_cache and req.reasoning_tokens > 0:
         length = min(length, len(req.origin_input_ids))
-    tree_cache.cache_finished_req(req, is_insert=is_insert, kv_len_to_handle=length)
+    if config.has_checkpoints():
+        _finish_with_checkpoint(req, tree_cache, is_insert, length)
+    else:
+        tree_cache.cache_finished_req(req, is_insert=is_insert, kv_len_to_handle=length)
     if kv.req_pool_idx is None:  # The cache has taken over the row.
         return
 

@@ -1,6 +1,7 @@
 """pool.hybrid_req_to_token: the request table, with a state slot and tracking slots for each request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -54,24 +55,47 @@ class HybridReqToTokenPool(ReqToTokenPool):
         preconditions.hybrid_alloc(self, reqs)
         need_sizes = [1 for req in reqs if req.kv.mamba_pool_idx is None]
         need_sizes += [self._num_first_tracking_slots for req in reqs if self._lacks_tracking_slots(req.kv)]
-        if not self.mamba_allocator.has_room_for(need_sizes):
-            return None
-        rows = super().alloc(reqs)
-        if rows is None:
-            return None
-        for req, row in zip(reqs, rows, strict=True):
-            if req.kv.mamba_pool_idx is None:
-                req.kv.mamba_pool_idx = torch.tensor(self._take(1)[0])
-                req.kv.mamba_needs_clear = True
-            if self._lacks_tracking_slots(req.kv):
-                unused = [UNUSED] * (self.num_places - self._num_first_tracking_slots)
-                req.kv.mamba_ping_pong_track_buffer = as_tensor(self._take(self._num_first_tracking_slots) + unused)
-                req.kv.mamba_next_track_idx = 0
-                req.kv.mamba_last_track_idx = self._num_first_tracking_slots - 1
+        alloc = self._alloc_in_one_call if self._config.track_rule == "one_call" else self._alloc_by_request
+        rows = alloc(reqs, need_sizes)
+        for req, row in zip(reqs, rows or (), strict=False):
             self.req_index_to_mamba_index_mapping[row] = req.kv.mamba_pool_idx
             if self.enable_mamba_extra_buffer:
                 self._tracking_map[row] = req.kv.mamba_ping_pong_track_buffer
         return rows
+
+    def _alloc_by_request(self, reqs: Sequence[Any], need_sizes: list[int]) -> list[int] | None:
+        """Up to SGLang 0.5.23, each request takes its state and then its tracking slots."""
+        rows = super().alloc(reqs) if self.mamba_allocator.has_room_for(need_sizes) else None
+        for req in reqs if rows else ():
+            self._give_state(req.kv, self._take)
+            self._give_tracking_slots(req.kv, self._take)
+        return rows
+
+    def _alloc_in_one_call(self, reqs: Sequence[Any], need_sizes: list[int]) -> list[int] | None:
+        """In SGLang 1.0.1, the batch takes its rows, and then all its slots at once. The states get the first ones."""
+        newcomers = [req for req in reqs if req.kv.req_pool_idx is None]
+        rows = super().alloc(reqs)
+        if rows is None:
+            return None
+        if not self.mamba_allocator.has_room_for([sum(need_sizes)]):
+            for req in newcomers:
+                self.free(req)
+            return None
+        slots = iter(self._take(sum(need_sizes)))
+        for give in (self._give_state, self._give_tracking_slots):
+            for req in reqs:
+                give(req.kv, lambda count: list(islice(slots, count)))
+        return rows
+
+    def _give_state(self, kv: MambaRequestKv, take: Callable[[int], list[int]]) -> None:
+        if kv.mamba_pool_idx is None:
+            kv.mamba_pool_idx, kv.mamba_needs_clear = torch.tensor(take(1)[0]), True
+
+    def _give_tracking_slots(self, kv: MambaRequestKv, take: Callable[[int], list[int]]) -> None:
+        if self._lacks_tracking_slots(kv):
+            unused = [UNUSED] * (self.num_places - self._num_first_tracking_slots)
+            kv.mamba_ping_pong_track_buffer = as_tensor(take(self._num_first_tracking_slots) + unused)
+            kv.mamba_next_track_idx, kv.mamba_last_track_idx = 0, self._num_first_tracking_slots - 1
 
     def _lacks_tracking_slots(self, kv: MambaRequestKv) -> bool:
         return self.enable_mamba_extra_buffer and kv.mamba_ping_pong_track_buffer is None

@@ -21,6 +21,7 @@ class ReqToTokenPool:
         self.req_to_token = torch.zeros(self.size + 1, self.max_context_len, dtype=torch.int32)
         self.req_generation = torch.zeros(self.size + 1, dtype=torch.int64)
         self._keeps_generations = config.generation_rule == "kept"
+        self._takes_from_front = config.row_rule == "front"
         self.clear()
 
     def clear(self) -> None:
@@ -34,12 +35,15 @@ class ReqToTokenPool:
         return len(self.free_slots)
 
     def alloc_rows(self, need_size: int) -> list[int] | None:
-        """Takes the last rows of the free list, and adds 1 to their generations. Rules: table.alloc."""
+        """Takes rows from one end of the free list, and adds 1 to their generations. Rules: table.alloc."""
         preconditions.alloc_rows(need_size)
         keep = len(self.free_slots) - need_size
         if keep < 0:
             return None
-        self.free_slots, rows = self.free_slots[:keep], self.free_slots[keep:]
+        if self._takes_from_front:
+            rows, self.free_slots = self.free_slots[:need_size], self.free_slots[need_size:]
+        else:
+            self.free_slots, rows = self.free_slots[:keep], self.free_slots[keep:]
         for row in rows:
             self.req_generation[row] += 1
         return rows

@@ -1,7 +1,8 @@
 """The storage tier: the names of pages, and backups from the host pool to the store."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,14 @@ from kvconform.reference.tiers import preconditions
 from kvconform.reference.tiers.host import HostTier
 from kvconform.reference.tiers.node import Entry, TieredNode, lineage
 from kvconform.reference.tiers.store_rules import STORE_RULES, AfterWrite, LaterHit
+
+
+def _digest_of(namespace: Namespace) -> str:
+    """Hashes a fixed text and then each part: a zero byte if it is None, and otherwise a one, its length and itself."""
+    data = b"sglang-cache-namespace-v1"
+    for part in namespace:
+        data += b"\0" if part is None else b"\1" + len(part.encode()).to_bytes(8, "little") + part.encode()
+    return hashlib.sha256(data).hexdigest()
 
 
 class StorageTier(HostTier):
@@ -38,9 +47,10 @@ class StorageTier(HostTier):
             return [*units]
         return [*(first for first, _ in units[:1]), *(second for _, second in units)]
 
-    def _digests(self, above: Any, units: Sequence[Any]) -> list[str]:
+    def _digests(self, above: Any, namespace: Namespace, units: Sequence[Any]) -> list[str]:
         """Names the pages of `units`, which come after the node `above`. The chain of digests starts at the root."""
-        digests: list[str] = []
+        is_seeded = self.config.chain_rule == "namespace" and namespace != (None, None)
+        digests = [_digest_of(namespace)] if is_seeded else []
         for piece in [*(node.units for node in lineage(above)), units]:
             prior = digests[-1] if digests else None
             digests = self._hasher.hash_pages(self.tokens_of(piece), prior, bigram=self.config.is_eagle)
@@ -62,7 +72,11 @@ class StorageTier(HostTier):
 
         Rules: tiers.stored-pages, tiers.background.
         """
-        scope, digests, slots = self._scope(node.namespace), self._digests(node.parent, node.units), node.host_slots
+        scope, digests, slots = (
+            self._scope(node.namespace),
+            self._digests(node.parent, node.namespace, node.units),
+            node.host_slots,
+        )
 
         def store_pages() -> int:
             pages = [self.host_pool.get_data_page(first) for first in slots[:: self.page_size]]
@@ -73,12 +87,16 @@ class StorageTier(HostTier):
             except OSError:
                 return 0
 
-        self._add_host_lock(node, +1)
+        release_host_lock = self._lock_on_host(node)
         node.backup = job = self._background.submit("backups", store_pages)
-        self.queues["backups"].append(Entry(partial(self._handle_backup, node, node.start, job), [job]))
+        self.queues["backups"].append(
+            Entry(partial(self._handle_backup, node, node.start, job, release_host_lock), [job])
+        )
 
-    def _handle_backup(self, node: TieredNode, start: int, job: Job[int]) -> None:
-        self._add_host_lock(node, -1)
+    def _handle_backup(
+        self, node: TieredNode, start: int, job: Job[int], release_host_lock: Callable[[], None]
+    ) -> None:
+        release_host_lock()
         for piece in lineage(node, start):
             if piece.backup is job:
                 piece.backup = None

@@ -12,7 +12,7 @@ from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import Background, InitLoadBackParams, Ranks, TieredNodeInfo
 from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.reference.caches.base import Lock
-from kvconform.reference.caches.node import EVICTION_RANKS
+from kvconform.reference.caches.node import eviction_rank
 from kvconform.reference.caches.radix import Freed, RadixCache
 from kvconform.reference.indices import as_list, as_tensor
 from kvconform.reference.tiers import preconditions
@@ -68,10 +68,10 @@ class HostTier(RadixCache):
     # The tree
 
     def split(self, lower: Any, length: int) -> Any:
-        """Splits the node on both tiers. Its host locks stay with the lower half."""
+        """Splits the node on both tiers. Its host locks stay with the lower half, or with both."""
         upper: Any = super().split(lower, length)
         upper.host_slots, lower.host_slots = lower.host_slots[:length], lower.host_slots[length:]
-        upper.host_locks = 0
+        upper.host_locks = lower.host_locks if self.config.host_lock_rule == "both_halves" else 0
         self._update_settled(upper)
         return upper
 
@@ -89,9 +89,9 @@ class HostTier(RadixCache):
         return match._replace(last_device_node=on_device, host_hit_length=deepest.end - on_device.end)
 
     def inc_lock_ref(self, node: Any) -> Lock:
-        """Locks the part of the node's path that is on the device. Rules: cache.lock."""
+        """Locks the part of the node's path that is on the device, or under "span" all of it. Rules: cache.lock."""
         preconditions.in_tree(self, node)
-        lock = super().inc_lock_ref(self._deepest_on_device(node))
+        lock = super().inc_lock_ref(node if self.config.lock_rule == "span" else self._deepest_on_device(node))
         self._locked_for[lock] = node
         return lock
 
@@ -101,9 +101,20 @@ class HostTier(RadixCache):
         super().dec_lock_ref(params.node, params, skip_swa)
         del self._locked_for[params]
 
-    def _add_host_lock(self, node: TieredNode, change: int) -> None:
-        if node is not self.root:
-            node.host_locks += change
+    def unlock(self, lock: Lock) -> None:
+        """Releases a lock on the node that it was asked for. Rules: cache.lock."""
+        self.dec_lock_ref(self._locked_for.get(lock), lock)
+
+    def _lock_on_host(self, node: TieredNode) -> Callable[[], None]:
+        """Gives the function that releases the lock, from whichever pieces of the node have it by then."""
+        start, shared = node.start, self.config.host_lock_rule == "both_halves"
+
+        def release() -> None:
+            for piece in lineage(node, start if shared else node.start):
+                piece.host_locks -= 1
+
+        node.host_locks += node is not self.root
+        return release
 
     def _insert_over(self, node: Any, row: list[int], params: InsertParams) -> None:
         """Frees the caller's duplicates, except that a host-only node takes the caller's slots. Rules: tiers.write."""
@@ -120,7 +131,7 @@ class HostTier(RadixCache):
 
         Rules: tiers.write.
         """
-        if params.chunked or self.config.write_policy == "write_back":
+        if not self._is_hit(node, params) or self.config.write_policy == "write_back":
             return
         node.hits += 1
         selective = self.config.write_policy == "write_through_selective"
@@ -193,7 +204,7 @@ class HostTier(RadixCache):
         candidates = [node for node in self.nodes() if self._is_evictable_leaf(node) and node not in self._skipped]
         if not candidates:
             return False
-        victim = min(candidates, key=EVICTION_RANKS[self.config.eviction_policy])
+        victim = min(candidates, key=partial(eviction_rank, self.config))
         write_back = self.config.write_policy == "write_back"
         if write_back and not victim.host_slots and self._make_host_room(len(victim.slots)):
             self._handle(self._write(victim, lock=None))
@@ -231,10 +242,12 @@ class HostTier(RadixCache):
                     self._on_both_tiers.remove(node)
 
         while freed < num_tokens:
-            leaves = [node for node in self.nodes() if not (node.slots or node.children or node.host_locks)]
+            leaves = [
+                node for node in self.nodes() if not (node.slots or node.children or node.host_locks or node.locks)
+            ]
             if not leaves:
                 break
-            victim = min(leaves, key=EVICTION_RANKS[self.config.eviction_policy])
+            victim = min(leaves, key=partial(eviction_rank, self.config))
             freed += self._free_host_copy(victim)
             self._detach(victim)
         return freed
@@ -270,7 +283,7 @@ class HostTier(RadixCache):
         if length < SHORTEST_LOAD:
             return as_tensor([]), on_device
 
-        self._add_host_lock(deepest, +1)
+        release_host_lock = self._lock_on_host(deepest)
         lock = self.inc_lock_ref(on_device)
         available = allocator.available_size()
         shortfall = length - self.agree("device_room", available)
@@ -278,7 +291,7 @@ class HostTier(RadixCache):
             self.evict_for_alloc(EvictParams(shortfall))
         self.dec_lock_ref(on_device, lock)
         if allocator.available_size() - available < shortfall:
-            self._add_host_lock(deepest, -1)
+            release_host_lock()
             return as_tensor([]), on_device
 
         slots, host_slots = as_list(allocator.alloc(length)), []
@@ -288,7 +301,7 @@ class HostTier(RadixCache):
         pool = self.host_pool
         load = partial(pool.load_to_device_per_layer, pool.device_pool, as_tensor(host_slots), as_tensor(slots))
         jobs = [self._background.submit("loads", partial(load, layer)) for layer in range(pool.layer_num)]
-        handle = partial(self._handle_load, deepest, on_device.end, self.inc_lock_ref(deepest))
+        handle = partial(self._handle_load, deepest, on_device.end, self.inc_lock_ref(deepest), release_host_lock)
         self.queues["loads"].append(Entry(handle, jobs))
         return as_tensor(slots), deepest
 
@@ -297,9 +310,9 @@ class HostTier(RadixCache):
         for entry in list(self.queues["loads"]):
             entry.jobs[layer].result()
 
-    def _handle_load(self, deepest: TieredNode, start: int, lock: Lock) -> None:
+    def _handle_load(self, deepest: TieredNode, start: int, lock: Lock, release_host_lock: Callable[[], None]) -> None:
         self.dec_lock_ref(deepest, lock)
-        self._add_host_lock(deepest, -1)
+        release_host_lock()
         for node in reversed(lineage(deepest, start)):
             node.loading = False
             self._update_settled(node)

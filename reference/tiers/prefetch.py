@@ -38,6 +38,7 @@ class Prefetch:
     digests: list[str]
     started: float
     lookup: Job[int]
+    release_anchor: Callable[[], None]
     found: int | None = None
     """The length that the prefetch will read. It is None until the lookup is handled."""
     host_slots: list[int] = field(default_factory=list)
@@ -85,20 +86,26 @@ class Prefetching(StorageTier):
         preconditions.prefetch(self, anchor, key)
         if not self.config.storage:
             return False
-        scope, digests, length = self._scope(key.namespace), self._digests(anchor, key.units), len(key.units)
+        scope, digests, length = (
+            self._scope(key.namespace),
+            self._digests(anchor, key.namespace, key.units),
+            len(key.units),
+        )
         if not (anchor is self.root or anchor.host_slots) or length < self.config.prefetch_threshold:
             return False
         limit = self._prefetch_rule.occupancy_limit(self.config)
         if req_id in self._prefetches or not self.agree("may_prefetch", self.prefetch_tokens_occupied < limit):
             return False
 
-        self._add_host_lock(anchor, +1)
+        release_anchor = self._lock_on_host(anchor)
         host_slots = self._prefetch_rule.slots_before_lookup(self, length)
         if host_slots is None:
-            self._add_host_lock(anchor, -1)
+            release_anchor()
             return False
         lookup = self._background.submit("hits", partial(self._look_up, scope, digests))
-        prefetch = Prefetch(req_id, anchor, key, scope, digests, self._clock(), lookup, host_slots=host_slots)
+        prefetch = Prefetch(
+            req_id, anchor, key, scope, digests, self._clock(), lookup, release_anchor, host_slots=host_slots
+        )
         self._prefetches[req_id] = prefetch
         self.prefetch_tokens_occupied += length
         self.queues["hits"].append(Entry(partial(self._handle_hit, prefetch), [lookup]))
@@ -197,16 +204,24 @@ class Prefetching(StorageTier):
     def commit(self, prefetch: Prefetch) -> None:
         """Ends a prefetch, and adds those of its completed pages that the tree lacks as a host-only leaf.
 
-        Except under write-back, nothing is added below a node that has no host copy.
+        Except under write-back, a node on the way that has no host copy gets one under the `refill_rule` "refill".
+        Under "drop", nothing is added below such a node.
 
         Rules: tiers.prefetch-end.
         """
         anchor, namespace = prefetch.anchor, prefetch.key.namespace
         units, slots = prefetch.key.units[: prefetch.completed], prefetch.host_slots[: prefetch.completed]
         anchor.used = next(self._stamps)
+        refills = self.config.refill_rule == "refill" and self.config.write_policy != "write_back"
         last: Any = anchor
+        spare: list[int] = []
         for last in self._walk(Key(namespace, units), anchor):
             last.used = next(self._stamps)
+            its_slots = slots[last.start - anchor.end : last.end - anchor.end]
+            if refills and not last.host_slots:
+                last.host_slots = its_slots
+            else:
+                spare += its_slots
         walked = last.end - anchor.end
 
         has_rest = walked < len(units)
@@ -217,12 +232,12 @@ class Prefetching(StorageTier):
             if has_rest:
                 leaf: Any = self._add_leaf(last, Key(namespace, units[walked:]), [], last.priority)
                 leaf.host_slots = slots[walked:]
-            self.host_pool.free(as_tensor(slots[:walked]))
-            self._loaded[prefetch.rid] = len(units) - walked
+            self.host_pool.free(as_tensor(spare))
+            self._loaded[prefetch.rid] = len(units) - len(spare)
         self._end(prefetch)
 
     def _end(self, prefetch: Prefetch) -> None:
-        self._add_host_lock(prefetch.anchor, -1)
+        prefetch.release_anchor()
         self.prefetch_tokens_occupied -= len(prefetch.key.units)
         del self._prefetches[prefetch.rid]
         prefetch.ended = True

@@ -56,17 +56,22 @@ class HybridInvariants:
         new = [request for request in requests if not self._held[request]]
         need_sizes = [1, self._num_tracks] if self._config.enable_mamba_extra_buffer else [1]
         num_rows = len(set(requests) - self._row_of.keys())
-        fits = num_rows <= before["available_size"] and self._slots.fits(need_sizes * len(new))
+        need_sizes, in_one_call = need_sizes * len(new), self._config.track_rule == "one_call"
+        need_sizes = [sum(need_sizes)] if in_one_call else need_sizes
+        fits = num_rows <= before["available_size"] and self._slots.fits(need_sizes)
         expect(rules.MAMBA_ADMIT, "refused", not fits, rows is None)
         if rows is None:
-            if found := difference(before, after):
+            used = ("req_generation", "free_slots") * in_one_call  # The batch had its rows for a moment.
+            if found := difference({**before, **{name: after[name] for name in used if name in after}}, after):
                 raise BrokenRuleError(rules.MAMBA_ADMIT, found)
             return
         self._row_of.update(zip(requests, rows, strict=True))
+        taken = []
         for request in new:
             self._held[request] = state, *tracks = self._mapped(request, after)
-            self._slots.take([state])
-            self._slots.take([slot for slot in tracks if slot != -1])
+            taken += [[state], [slot for slot in tracks if slot != -1]]
+        for slots in [[slot for each in taken for slot in each]] if in_one_call else taken:
+            self._slots.take(slots)
         for request in requests:
             self._check_maps(request, after)
 

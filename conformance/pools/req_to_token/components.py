@@ -13,7 +13,7 @@ from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
 from kvconform.engine.errors import BadInputError
 from kvconform.engine.tensors import pattern
-from kvconform.engine.values import Indices
+from kvconform.engine.values import Indices, Value
 
 MAX_ROWS = 1 << 16
 MAX_CELLS = 1 << 26
@@ -37,12 +37,14 @@ class TableComponent(Component):
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
         first = _first_row(config)
         cells = subject.req_to_token[first:].to("cpu", copy=True)
-        return {
+        state: dict[str, Value] = {
             "available_size": subject.available_size(),
             "free_slots": list(subject.free_slots),
-            "req_generation": Indices(subject.req_generation.to("cpu", copy=True), "row {}".format),
             "req_to_token": Content(cells, lambda row, position: f"row {first + row}, position {position}", first),
         }
+        if "req_generation" not in backend.unobserved:
+            state["req_generation"] = Indices(subject.req_generation.to("cpu", copy=True), "row {}".format)
+        return state
 
     def invariants(self, config: Any) -> Invariants:
         return TableInvariants(config.size)

@@ -147,3 +147,10 @@ class SwaAllocator(ExtendingAllocator, Protocol):
 
     def clear_full_to_swa_mapping(self, full_indices: Tensor) -> None:
         """Unmaps exactly these slots, and changes neither pool."""
+
+
+class PageStartSwaAllocator(SwaAllocator, Protocol):
+    """A window allocator whose `free_rule` is "page_start"."""
+
+    def free_swa_segment(self, free_index: Tensor, *, start_pos: int) -> None:
+        """Unmaps a piece of a row, and frees its window pages in row order. Each of its pages must have one."""

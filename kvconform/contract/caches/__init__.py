@@ -62,6 +62,8 @@ class InsertParams(NamedTuple):
     """The caller's slots before this position have no window slots."""
     chunked: bool = False
     priority: int = 0
+    inserted_len: int = 0
+    """With the `hit_rule` "once", nodes that end within this length get no hit, and `chunked` has no effect."""
 
 
 class InsertResult(NamedTuple):
@@ -78,6 +80,14 @@ class EvictParams(NamedTuple):
     num_tokens: int = 0
     swa_num_tokens: int = 0
     mamba_num: int = 0
+
+
+class KVDemand(NamedTuple):
+    """All that an allocation will take: full slots, window slots and Mamba states."""
+
+    full_tokens: int = 0
+    window_tokens: int = 0
+    state_slots: int = 0
 
 
 class EvictResult(NamedTuple):
@@ -147,8 +157,11 @@ class PrefixCache(Protocol):
     def evict(self, params: EvictParams) -> EvictResult:
         """Frees at least these amounts, as far as locks allow. It never evicts a part of a node."""
 
-    def evict_for_alloc(self, params: EvictParams) -> EvictResult:
-        """Evicts as `evict` does, but also stops once the allocator has that much more room."""
+    def evict_for_alloc(self, params: EvictParams | KVDemand) -> EvictResult:
+        """Evicts as `evict` does, but also stops once the allocator has that much more room.
+
+        It gets a demand only under the `evict_rule` "demand", and then evicts what the allocator lacks of that.
+        """
 
     def evictable_size(self) -> int:
         """Counts the slots of the unlocked nodes."""
@@ -176,6 +189,22 @@ class PrefixCache(Protocol):
 
     def free_kv_row(self, kv: ReqKv, ranges: Sequence[tuple[int, int]]) -> None:
         """Frees ascending, disjoint, half-open ranges of a request's row."""
+
+
+class CheckpointCache(PrefixCache, Protocol):
+    """A cache whose `checkpoint_rule` is "checkpoint". Its locks know their node and whether they have a window."""
+
+    def lock(self, node: Any) -> Any:
+        """Does as `inc_lock_ref`."""
+
+    def unlock(self, lock: Any) -> None:
+        """Releases all that the lock still holds."""
+
+    def release_swa(self, lock: Any) -> None:
+        """Releases the window part of a lock, if it still has one."""
+
+    def checkpoint(self, req: Req, *, up_to: int) -> None:
+        """Gives the tree the request's row up to that length, and moves the request's lock to where it ends."""
 
 
 class SwaPrefixCache(PrefixCache, Protocol):

@@ -32,6 +32,8 @@ class ReqKv:
     mamba_ping_pong_track_buffer: Tensor | None = None
     mamba_next_track_idx: int | None = None
     mamba_last_track_idx: int | None = None
+    cache_inserted_len: int = 0
+    """The longest key that the request has inserted since its admission."""
 
 
 @dataclass(eq=False)
@@ -55,3 +57,7 @@ class Req:
     last_node: Any = None
     lock: Any = None
     """What `inc_lock_ref(last_node)` gave, while that lock is held."""
+    branching_seqlen: int | None = None
+    """How far the request's match had KV, if it ended earlier for want of a window or a state."""
+    is_finished: bool = False
+    """The request is being released, so a checkpoint gives the tree its own state and not a copy."""

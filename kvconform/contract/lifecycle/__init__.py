@@ -15,12 +15,14 @@ from kvconform.contract.caches.configs import (
     ChunkConfig,
     DeadSideRule,
     MambaRadixConfig,
+    NodeFreeRule,
     RadixConfig,
+    SlideRule,
     SwaRadixConfig,
 )
 from kvconform.contract.caches.requests import Req
-from kvconform.contract.configs import AllocatorConfig, Config, MhaConfig, ReqToTokenConfig
-from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
+from kvconform.contract.configs import AllocatorConfig, Config, MhaConfig, ReqToTokenConfig, RowRule
+from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig, TrackRule
 from kvconform.contract.pools.swa import SwaPoolConfig
 
 
@@ -39,6 +41,8 @@ class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
     lazy_compaction: bool = False
     enable_mamba_extra_buffer: bool = False
     enable_mamba_extra_buffer_lazy: bool = False
+    row_rule: RowRule | None = None
+    track_rule: TrackRule | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,6 +61,9 @@ class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
                 raise ValueError(f"{flag} needs {needed}")
         self.parts()
 
+    def options(self) -> tuple[str, ...]:
+        return (*super().options(), "row_rule", *["track_rule"] * (self.mamba_size is not None))
+
     def parts(self) -> tuple[Config, ...]:
         return (self.allocator(), self.table(), self.prefix_cache(), *(() if self.unified else (self.pool(),)))
 
@@ -64,8 +71,9 @@ class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
         plain = super().allocator()
         if not self.unified:
             return plain
+        fields: dict[str, Any] = msgspec.structs.asdict(plain) | {"free_rule": "anywhere"}
         return UnifiedSwaConfig(
-            **msgspec.structs.asdict(plain),
+            **fields,
             full_layers=2,
             swa_layers=1,
             layer_bytes=8,
@@ -73,12 +81,15 @@ class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
         )
 
     def table(self) -> ReqToTokenConfig:
-        plain = ReqToTokenConfig(size=self.max_requests, max_context_len=self.max_context_len, debug=self.debug)
+        plain = ReqToTokenConfig(
+            size=self.max_requests, max_context_len=self.max_context_len, row_rule=self.row_rule, debug=self.debug
+        )
         if self.mamba_size is None:
             return plain
         return HybridReqToTokenConfig(
             **msgspec.structs.asdict(plain),
             mamba_size=self.mamba_size,
+            track_rule=self.track_rule,
             enable_mamba_extra_buffer=self.enable_mamba_extra_buffer,
             enable_mamba_extra_buffer_lazy=self.enable_mamba_extra_buffer_lazy,
         )
@@ -167,8 +178,13 @@ class Lifecycle(Protocol):
         token_to_kv_pool_allocator: Any,
         is_chunk_cache: bool = False,
         retain_floor: int | None = None,
+        slide_rule: SlideRule = "always",
+        node_free_rule: NodeFreeRule = "sorted",
     ) -> None:
-        """Frees the request's own window slots that position `pre_len` no longer needs."""
+        """Frees the request's own window slots that position `pre_len` no longer needs.
+
+        A caller passes each of the two options only where it is not the default.
+        """
 
     def free_kv_row_segments(
         self,

@@ -11,6 +11,12 @@ from kvconform.contract.pools import ReqToTokenPool, RequestKv, TransferCounter
 
 StateDtypeName = Literal["float32", "float16", "bfloat16"]
 
+TrackRule = Literal["by_request", "one_call"]
+"""How a batch takes Mamba slots: each request's state and tracking slots in turn, or all in one call, states first.
+
+With "one_call" the batch takes its rows before that. If it finds no slots it gives them back, with a new generation.
+"""
+
 
 class HybridReqToTokenConfig(ReqToTokenConfig, frozen=True, kw_only=True):
     """The config of a Mamba model's request table. `mamba_size` counts state slots, without the padding slot.
@@ -33,6 +39,7 @@ class HybridReqToTokenConfig(ReqToTokenConfig, frozen=True, kw_only=True):
     """If set, a request starts with only the first of its tracking slots."""
     enable_overlap_schedule: bool = True
     """If set, a request has two places for tracking slots, and not one."""
+    track_rule: TrackRule | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,6 +56,9 @@ class HybridReqToTokenConfig(ReqToTokenConfig, frozen=True, kw_only=True):
                 raise ValueError(f"a state's dtype must be one of {get_args(StateDtypeName)}, not {dtype!r}")
         if self.enable_mamba_extra_buffer_lazy and not self.enable_mamba_extra_buffer:
             raise ValueError("enable_mamba_extra_buffer_lazy needs enable_mamba_extra_buffer")
+
+    def options(self) -> tuple[str, ...]:
+        return (*super().options(), "track_rule")
 
 
 class MambaState(NamedTuple):

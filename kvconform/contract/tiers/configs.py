@@ -1,6 +1,6 @@
 """The config of the hierarchical cache."""
 
-from typing import Any
+from typing import Any, Literal
 
 from kvconform.contract.caches.configs import CacheConfig, PageHashConfig
 from kvconform.contract.configs import Config, DtypeName
@@ -19,6 +19,12 @@ OPTIONS = {
     "stop_rule": ("any_rank", "all_ranks"),
 }
 """The first value of each is SGLang 0.5.19's, and the second 0.5.0rc1's. docs/tiers.md says what they mean."""
+
+ChainRule = Literal["tokens", "namespace"]
+"""Whether the chain of page digests starts from nothing, or from a digest of `extra_key` and `cache_salt`."""
+
+RefillRule = Literal["drop", "refill"]
+"""What write-through does with prefetched pages that meet a node with no host copy: drops them, or gives it one."""
 
 
 class TieredConfig(CacheConfig, frozen=True, kw_only=True):
@@ -40,6 +46,8 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
     prefetch_rule: str | None = None
     timeout_rule: str | None = None
     stop_rule: str | None = None
+    chain_rule: ChainRule | None = None
+    refill_rule: RefillRule | None = None
     dtype: DtypeName = "float16"
     layer_num: int = 2
     start_layer: int = 0
@@ -62,9 +70,9 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
     def options(self) -> tuple[str, ...]:
         names = ["selective_rule"] if self.write_policy == "write_through_selective" else []
         if self.storage:
-            names += ["store_rule", "prefetch_rule", "stop_rule"]
+            names += ["store_rule", "prefetch_rule", "stop_rule", "chain_rule", "refill_rule"]
             names += ["timeout_rule"] if self.prefetch_policy == "timeout" else []
-        return (*super().options(), *names)
+        return (*super().options(), "lock_rule", "host_lock_rule", *names)
 
     def parts(self) -> tuple[Config, ...]:
         return (self.allocator(), self.host_pool(), self.page_hash())

@@ -60,6 +60,9 @@ class HostLifecycleConfig(LifecycleConfig, frozen=True, kw_only=True):
             raise ValueError("host_size_swa and size_swa go together")
         super().__post_init__()
 
+    def options(self) -> tuple[str, ...]:
+        return super().options() + ("lock_rule", "host_lock_rule") * (self.size_swa is None)
+
     def prefix_cache(self) -> CacheConfig:
         fields = {name: getattr(self, name) for name in (*CacheConfig.__struct_fields__, "host_size")}
         pool: Any = self.pool()
