@@ -4,10 +4,12 @@ import importlib.util
 import logging
 import os
 import pkgutil
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,9 @@ from kvconform.contract import BackendUnavailableError
 from kvconform.devices import simulation
 
 _INIT_NPU = "hardware_backend.npu.utils:init_npu_backend"
+_PUBLISH = "server_args:set_global_server_args_for_scheduler"
+_SEARCHED_FOLDERS = ("mem_cache", "managers")
+_DEFINITION = re.compile(rb"^(?:class|def) (\w+)", re.MULTILINE)
 
 
 class Installation:
@@ -26,6 +31,9 @@ class Installation:
         spec = importlib.util.find_spec("sglang")
         if spec is None or spec.origin is None:  # Any folder called sglang has a spec.
             raise BackendUnavailableError("SGLang is not installed in this Python environment")
+        self._source = Path(spec.origin).parent / "srt"
+        self.moved: dict[str, str] = {}
+        """For each class or function that was found in another module, the name that it has in this SGLang."""
         self.simulated = simulation(device) is not None
         if self.simulated:
             if device.type != "npu":
@@ -62,10 +70,33 @@ class Installation:
             self.find("runtime_context:get_parallel")().override_permanently(attn_dcp_rank=0)
 
     def find(self, name: str) -> Any:
-        """`module:name` below `sglang.srt`, or with its full name."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of each quantization method that the device lacks.
-            return pkgutil.resolve_name(name if name.startswith("sglang.") else f"sglang.srt.{name}")
+        """`module:name` below `sglang.srt`, or with its full name.
+
+        Releases move their classes and functions. So if it is not there, the one module that defines it is asked.
+        """
+        try:
+            return _resolve(self.moved.get(name, name))
+        except (ModuleNotFoundError, AttributeError):
+            module, _, member = name.partition(":")
+            homes = self._definitions.get(member, []) if module.startswith(_SEARCHED_FOLDERS) else []
+            if len(homes) != 1 or homes == [module]:
+                raise
+        found = _resolve(f"{homes[0]}:{member}")
+        self.moved[name] = f"{homes[0]}:{member}"
+        return found
+
+    @cached_property
+    def _definitions(self) -> dict[str, list[str]]:
+        homes: dict[str, list[str]] = {}
+        for path in (path for folder in _SEARCHED_FOLDERS for path in (self._source / folder).rglob("*.py")):
+            module = ".".join(path.relative_to(self._source).with_suffix("").parts).removesuffix(".__init__")
+            for name in set(_DEFINITION.findall(path.read_bytes())):
+                homes.setdefault(name.decode(), []).append(module)
+        return homes
+
+    def first(self, *names: str) -> Any:
+        """Finds the first of these that exists, for what a release has renamed."""
+        return self.find(next(filter(self.has, names), names[0]))
 
     def has(self, name: str) -> bool:
         """A package that SGLang needs and lacks is still an error."""
@@ -81,10 +112,15 @@ class Installation:
 
     def configure(self, **server_args: Any) -> None:
         """Publishes these server arguments in place of the last ones. SGLang keeps one set for the process."""
-        if self._settings == server_args or not self.has("runtime_context:RuntimeContext.override_server_args"):
+        if self._settings == server_args:
             return
         fields = {"device": self.device.type, "attention_backend": self._attention_backend(), **server_args}
-        self.find("runtime_context:get_context")().override_server_args(**fields).install()
+        if self.has("runtime_context:RuntimeContext.override_server_args"):
+            self.find("runtime_context:get_context")().override_server_args(**fields).install()
+        elif self.has(_PUBLISH):  # With this model's name, the record checks nothing and loads nothing.
+            settings = self.find("server_args:ServerArgs")(model_path="dummy")
+            vars(settings).update(fields)
+            self.find(_PUBLISH)(settings)
         self._settings = server_args
 
     def handed_over(self, hook: str) -> Any:
@@ -106,6 +142,12 @@ class Installation:
             with suppress(NotImplementedError):
                 return str(platform.get_default_attention_backend())
         return "ascend" if self.device.type == "npu" else "triton"
+
+
+def _resolve(name: str) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of each quantization method that the device lacks.
+        return pkgutil.resolve_name(name if name.startswith("sglang.") else f"sglang.srt.{name}")
 
 
 def _version(text: str) -> Version:

@@ -22,12 +22,23 @@ class Part:
     """Why the component cannot be tested in this release or on this device, if so."""
     left_out: Callable[[Installation], Collection[str]] = lambda sglang: ()
     """Trace operations that this release lacks, or that cannot run on this device."""
-    caveat: str = ""
-    """For the summary: what is not SGLang's own."""
+    members: Collection[str] = ()
+    """Operations that some release lacks. Each is left out if the stock class has no member of its name."""
+    unobserved: Callable[[Installation], Collection[str]] = lambda sglang: ()
+    """The observations whose member this release does not have."""
+    caveat: Callable[[Installation], str] = lambda sglang: ""
+    """For the summary: what is not SGLang's own, or not what a server builds by default."""
+    otherwise: str | None = None
+    """What a server builds in a release that has no `stock`."""
 
+    def lacking(self, sglang: Installation) -> list[str]:
+        """All the operations that are left out."""
+        stock = sglang.find(name) if sglang.has(name := self.name_in(sglang)) else None
+        return [*self.left_out(sglang), *(member for member in self.members if stock and not hasattr(stock, member))]
 
-def before_1_0(sglang: Installation) -> str | None:
-    return None if sglang.version.major < 1 else "SGLang 1.0 has another interface for it"
+    def name_in(self, sglang: Installation) -> str:
+        """The name of the stock class in this SGLang."""
+        return self.otherwise if self.otherwise and not sglang.has(self.stock) else self.stock
 
 
 def not_on_ascend(sglang: Installation) -> str | None:
@@ -46,6 +57,11 @@ def accepted(cls: Any, **keywords: Any) -> Mapping[str, Any]:
     return {name: value for name, value in keywords.items() if name in names}
 
 
+def takes(function: Any, parameter: str) -> bool:
+    """Says whether a function or a class names this parameter."""
+    return parameter in inspect.signature(function).parameters
+
+
 def hollow(cls: Any, **attributes: Any) -> Any:
     """A pool with no buffers. An allocator tests its pool's type, and calls it only to translate slots."""
     pool = object.__new__(cls)
@@ -61,6 +77,16 @@ class Wrapper:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)
+
+
+class View(Wrapper):
+    """A wrapper whose writes go to the real object too."""
+
+    def __init__(self, wrapped: Any) -> None:
+        vars(self)["wrapped"] = wrapped
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.wrapped, name, value)
 
 
 def real(subject: Any) -> Any:

@@ -13,6 +13,10 @@ from kvconform.contract.allocators import Segment
 from kvconform.contract.allocators.mamba import MambaConfig
 from kvconform.contract.configs import AllocatorConfig
 
+SEGMENTS = ("free_segment", "free_segments")
+_SWA = "mem_cache.allocator.swa:SWATokenToKVPoolAllocator"
+_MAMBA = "mem_cache.allocator.mamba:MambaSlotAllocator"
+
 
 def arguments(sglang: Installation, config: AllocatorConfig, kvcache: Any) -> dict[str, Any]:
     """The keywords that all of SGLang's allocators take."""
@@ -21,7 +25,7 @@ def arguments(sglang: Installation, config: AllocatorConfig, kvcache: Any) -> di
 
 
 def with_full_segments(allocator: Any) -> Any:
-    """`free_full_segments` came with 0.5.23. Before, it is the allocator's own `free_segments` over `free_full`."""
+    """`free_full_segments` came with 0.5.20. Before, it is the allocator's own `free_segments` over `free_full`."""
 
     def free_full_segments(segments: Iterable[Segment]) -> None:
         full_side = SimpleNamespace(
@@ -32,6 +36,13 @@ def with_full_segments(allocator: Any) -> Any:
     if not hasattr(allocator, "free_full_segments"):
         allocator.free_full_segments = free_full_segments
     return allocator
+
+
+def window_left_out(sglang: Installation) -> list[str]:
+    """The calls that the stock SWA allocator lacks. The HiSparse one hands them on to it."""
+    stock = sglang.find(_SWA) if sglang.has(_SWA) else None
+    lacking = [name for name in ("free_full", "clear_full_to_swa_mapping") if not hasattr(stock, name)]
+    return lacking + ["free_full_segments"] * ("free_full" in lacking)
 
 
 def token(sglang: Installation, cls: Any, config: TokenConfig, kvcache: Any = None) -> Any:
@@ -52,14 +63,19 @@ def mamba(sglang: Installation, cls: Any, config: MambaConfig) -> Any:
     return cls(size=config.size, device=sglang.device.type)
 
 
+def _unobserved(sglang: Installation) -> list[str]:
+    return [name for name in ["schedulable_available_size"] if not hasattr(sglang.find(_MAMBA), name)]
+
+
 PARTS = {
-    MambaConfig.component: Part("mem_cache.allocator.mamba:MambaSlotAllocator", mamba),
-    TokenConfig.component: Part("mem_cache.allocator:TokenToKVPoolAllocator", token),
+    MambaConfig.component: Part(_MAMBA, mamba, unobserved=_unobserved),
+    TokenConfig.component: Part("mem_cache.allocator:TokenToKVPoolAllocator", token, members=SEGMENTS),
     PagedConfig.component: Part(
         "mem_cache.allocator:PagedTokenToKVPoolAllocator",
         paged,
         hook="paged",
+        members=SEGMENTS,
         ascend="hardware_backend.npu.allocator_npu:NPUPagedTokenToKVPoolAllocator",
     ),
-    SwaConfig.component: Part("mem_cache.allocator.swa:SWATokenToKVPoolAllocator", swa),
+    SwaConfig.component: Part(_SWA, swa, members=(*SEGMENTS, "free_swa_segment"), left_out=window_left_out),
 }

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kvconform.adapters.sglang.allocators import PARTS as PLAIN
-from kvconform.adapters.sglang.allocators import arguments, swa, with_full_segments
+from kvconform.adapters.sglang.allocators import SEGMENTS, arguments, swa, window_left_out, with_full_segments
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.part import Part, hollow, not_on_ascend
 from kvconform.contract import SwaConfig
@@ -44,19 +44,20 @@ def dsv4(sglang: Installation, cls: Any, config: HiSparseDsv4Config, kvcache: An
     allocator = with_full_segments(cls(logical))
     # SGLang's callers reach these on the logical side.
     for name in ("set_full_to_swa_mapping", "clear_full_to_swa_mapping"):
-        if not hasattr(allocator, name):
+        if hasattr(logical, name) and not hasattr(allocator, name):
             setattr(allocator, name, getattr(logical, name))
     return allocator
 
 
 PARTS = {
     HiSparseConfig.component: Part(
-        "mem_cache.allocator.hisparse:HiSparseTokenToKVPoolAllocator", dsa, obstacle=not_on_ascend
+        "mem_cache.allocator.hisparse:HiSparseTokenToKVPoolAllocator", dsa, obstacle=not_on_ascend, members=SEGMENTS
     ),
     HiSparseDsv4Config.component: Part(
         "mem_cache.allocator.hisparse:DeepSeekV4HiSparseTokenToKVPoolAllocator",
         dsv4,
         obstacle=not_on_ascend,
-        left_out=lambda sglang: ["free_compressed"] * (sglang.version.major >= 1),
+        members=(*SEGMENTS, "free_compressed"),
+        left_out=window_left_out,
     ),
 }

@@ -8,8 +8,10 @@ import torch
 
 from kvconform.adapters.sglang.allocators import with_full_segments
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, before_1_0, hollow, not_on_ascend
+from kvconform.adapters.sglang.part import Part, hollow, not_on_ascend
 from kvconform.contract.allocators.unified import UnifiedSwaConfig
+
+_WINDOW_PART = "mem_cache.unified_cache.components.swa_component:SWAComponent"
 
 
 def unified(sglang: Installation, cls: Any, config: UnifiedSwaConfig, kvcache: Any = None) -> Any:
@@ -47,16 +49,23 @@ def unified(sglang: Installation, cls: Any, config: UnifiedSwaConfig, kvcache: A
     )
     allocator.buffer = buffer._raw[:total_bytes:step]
     # In SGLang this step belongs to the tree's window part.
-    window_part = sglang.find("mem_cache.unified_cache.components.swa_component:SWAComponent")
+    window_part = sglang.find(_WINDOW_PART)
     tree = SimpleNamespace(page_size=config.page_size)
     allocator.transfer_swa_pages = partial(hollow(window_part, tree_core=tree)._transfer_swa_pages, allocator)
     return with_full_segments(allocator)
+
+
+def _obstacle(sglang: Installation) -> str | None:
+    """It moved out of its module in 0.5.20, when its geometry changed. Before 0.5.19 no tree can move its pages."""
+    if sglang.has("mem_cache.multi_ended_allocator") and sglang.has(f"{_WINDOW_PART}._transfer_swa_pages"):
+        return not_on_ascend(sglang)
+    return "the contract has the unified allocator of 0.5.19, and this release's is another design"
 
 
 PARTS = {
     UnifiedSwaConfig.component: Part(
         "mem_cache.multi_ended_allocator:UnifiedSWATokenToKVPoolAllocator",
         unified,
-        obstacle=lambda sglang: before_1_0(sglang) or not_on_ascend(sglang),
+        obstacle=_obstacle,
     )
 }

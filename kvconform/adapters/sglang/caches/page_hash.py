@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part
+from kvconform.adapters.sglang.part import Part, takes
 from kvconform.contract.caches.configs import PageHashConfig
 
 
@@ -23,4 +23,9 @@ class PageHash:
         return self._get_hash_str(key, prior_hash, page_size=self._page_size)
 
 
-PARTS = {PageHashConfig.component: Part("mem_cache.utils:get_hash_str", PageHash)}
+def _left_out(sglang: Installation) -> list[str]:
+    return [] if takes(sglang.find(_HASH), "page_size") else ["hash_pages"]
+
+
+_HASH = "mem_cache.utils:get_hash_str"
+PARTS = {PageHashConfig.component: Part(_HASH, PageHash, left_out=_left_out)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, before_1_0
+from kvconform.adapters.sglang.part import Part
 from kvconform.contract.compressor import CompressStepConfig, DecodePlanConfig, PrefillPlanConfig
 from kvconform.engine.errors import UnsupportedError
 
@@ -44,7 +44,9 @@ def step(sglang: Installation, compress_forward: Any, config: CompressStepConfig
 
 
 def _obstacle(sglang: Installation) -> str | None:
-    return before_1_0(sglang) or (None if sglang.device.type == "cuda" else "SGLang's kernels need a GPU")
+    if sglang.device.type != "cuda":
+        return "SGLang's kernels need a GPU"
+    return None if sglang.version.release[:3] == (0, 5, 19) else "the adapter knows their signatures in 0.5.19 only"
 
 
 PARTS = {

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.limits import limit_fp8, refuse
-from kvconform.adapters.sglang.part import Part, Wrapper, accepted
+from kvconform.adapters.sglang.part import Part, Wrapper, accepted, takes
 from kvconform.contract import MhaConfig, MlaConfig
 from kvconform.contract.configs import KvPoolConfig
 from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
 from kvconform.engine.errors import UnsupportedError
 
+_MLA = "mem_cache.memory_pool:MLATokenToKVPool"
 _MHA_WRITES = ("set_kv_buffer", "set_kv_buffer_prefix_valid")
 
 
@@ -57,6 +59,13 @@ def limit_mla(sglang: Installation, pool: Any) -> None:
     """Makes the calls unsupported that SGLang's MLA pools cannot take on this device."""
     casts = ("set_kv_buffer", "set_mla_kv_buffer", "get_mla_kv_buffer", "set_index_k_buffer")
     limit_fp8(sglang, pool, (*casts, "set_index_k_scale_buffer"))
+    if not takes(sglang.find(_MLA).set_kv_buffer, "layer_id_override"):  # Before 0.5.19, a caller names the layer.
+        write = pool.set_kv_buffer
+
+        def set_kv_buffer(layer: Any, *rows: Any, layer_id_override: int | None = None, **scales: Any) -> None:
+            write(layer if layer_id_override is None else SimpleNamespace(layer_id=layer_id_override), *rows, **scales)
+
+        pool.set_kv_buffer = set_kv_buffer
 
 
 class HeadMajor(Wrapper):
@@ -120,7 +129,7 @@ def mla(sglang: Installation, cls: Any, config: MlaConfig) -> Any:
 _ASCEND = "hardware_backend.npu.memory_pool_npu"
 PARTS = {
     MhaConfig.component: Part("mem_cache.memory_pool:MHATokenToKVPool", mha, "mha", f"{_ASCEND}:NPUMHATokenToKVPool"),
-    MlaConfig.component: Part("mem_cache.memory_pool:MLATokenToKVPool", mla, "mla", f"{_ASCEND}:NPUMLATokenToKVPool"),
+    MlaConfig.component: Part(_MLA, mla, "mla", f"{_ASCEND}:NPUMLATokenToKVPool"),
     MlaIndexedConfig.component: Part(
         f"{_ASCEND}:NPUMLATokenToKVPool",
         mla,

@@ -59,16 +59,20 @@ def _obstacle(sglang: Installation) -> str | None:
 
 def _left_out(sglang: Installation) -> list[str]:
     """A CPU copy waits for CUDA by name. Before 1.0, so does a transfer."""
-    gone = ["get_index_k_continuous", "get_index_k_scale_continuous"] * (sglang.version.major >= 1)
     on_cuda = ["get_cpu_copy", "load_cpu_copy", *["transfer_values_on_device"] * (sglang.version.major < 1)]
-    return gone + on_cuda * (sglang.device.type != "cuda")
+    return on_cuda * (sglang.device.type != "cuda")
 
 
+_GONE = ("get_index_k_continuous", "get_index_k_scale_continuous")
 PARTS = {
     DsaConfig.component: Part(
-        "mem_cache.memory_pool:DSATokenToKVPool", dsa, "dsa", obstacle=_obstacle, left_out=_left_out
+        "mem_cache.memory_pool:DSATokenToKVPool", dsa, "dsa", obstacle=_obstacle, left_out=_left_out, members=_GONE
     ),
     HiSparseDsaConfig.component: Part(
-        "mem_cache.hisparse_memory_pool:HiSparseDSATokenToKVPool", dsa, obstacle=not_on_ascend, left_out=_left_out
+        "mem_cache.hisparse_memory_pool:HiSparseDSATokenToKVPool",
+        dsa,
+        obstacle=not_on_ascend,
+        left_out=_left_out,
+        members=_GONE,
     ),
 }

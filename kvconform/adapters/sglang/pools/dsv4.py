@@ -6,7 +6,7 @@ import torch
 
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.limits import fp8_obstacle, refuse
-from kvconform.adapters.sglang.part import Part, not_on_ascend
+from kvconform.adapters.sglang.part import Part, accepted, not_on_ascend
 from kvconform.adapters.sglang.pools.dsa import check_index_layout
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config, PagesConfig
 from kvconform.engine.errors import UnsupportedError
@@ -14,7 +14,7 @@ from kvconform.engine.errors import UnsupportedError
 _WIDTHS = {"qk_nope_head_dim": 448, "qk_rope_head_dim": 64}
 _FUSED_WRITES = ["set_key_buffer_fused", "set_swa_key_buffer_radix_fused", "set_extra_key_buffer_fused"]
 _WRITES = [*_FUSED_WRITES, "set_key_buffer", "set_swa_key_buffer", "set_extra_key_buffer", "set_index_k_scale_buffer"]
-_RENAMED_IN_1_0 = {
+_RENAMED = {
     "get_swa_key_buffer": "get_swa_key_buffer_radix",
     "get_c128_state_buf_infos": "get_request_state_buf_infos",
     "clear_c128_req_state": "clear_request_scoped_state",
@@ -68,7 +68,6 @@ def whole(sglang: Installation, cls: Any, config: Dsv4Config, create: object) ->
     sizes = ("swa_size", "swa_page_size", "c4_size", "c128_size", "c4_state_pool_size", "c128_state_pool_size")
     pool = cls(
         max_num_reqs=0,
-        num_req_slots=0,
         c4_state_dtype=getattr(torch, config.state_dtype),
         c128_state_dtype=getattr(torch, config.state_dtype),
         indexer_head_dim=128,
@@ -78,11 +77,12 @@ def whole(sglang: Installation, cls: Any, config: Dsv4Config, create: object) ->
         end_layer=config.start_layer + len(config.compression_ratios),
         enable_hisparse=config.enable_hisparse,
         **{name: getattr(config, name) for name in sizes},
+        **accepted(cls, num_req_slots=0),
         **_WIDTHS,
         **_arguments(sglang, config),
     )
-    for old, new in _RENAMED_IN_1_0.items():
-        if not hasattr(pool, old):
+    for old, new in _RENAMED.items():
+        if hasattr(pool, new) and not hasattr(pool, old):
             setattr(pool, old, getattr(pool, new))
     return _limited(sglang, pool)
 

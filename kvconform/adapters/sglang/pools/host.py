@@ -130,11 +130,12 @@ def host_pool(
     device_pool = device_pool or create(config.parts()[0])
     # SGLang counts its own `host_size` in gigabytes. It rounds the slots of a ratio up past the next page.
     ratio = config.host_to_device_ratio if config.host_size is None else (config.host_size - 0.5) / config.size
-    by_page = sglang.version.major < 1 and config.layout not in ("layer_first", "page_first")
+    takes_infos = hasattr(device_pool, "_mha_buffer_info") or hasattr(device_pool, "_mla_buffer_info")
+    by_page = not takes_infos and config.layout not in ("layer_first", "page_first")
     if is_stock and by_page and int(config.size * ratio) // config.page_size + 1 < config.layer_num:
         raise UnsupportedError(f"in the layout {config.layout}, SGLang needs at least as many host pages as layers")
     rows = device_pool
-    if sglang.version.major >= 1:
+    if takes_infos:
         rows = device_pool._mha_buffer_info() if isinstance(config, HostMhaConfig) else device_pool._mla_buffer_info()
     facts = accepted(
         cls,

@@ -1,6 +1,7 @@
 """SGLang's request table with Mamba slots."""
 
 import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,20 +9,40 @@ import torch
 from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, before_1_0
-from kvconform.adapters.sglang.pools.req_to_token import RequestView, Table, arguments
+from kvconform.adapters.sglang.part import Part
+from kvconform.adapters.sglang.pools.req_to_token import ROWS, Table, arguments, as_request
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig, MambaRequest
+
+_ACQUIRE = "mem_cache.static_kv_storage:acquire_rows"
 
 
 class _HybridTable(Table):
+    """From 1.0.1 on, the table's `state` hands out the Mamba slots, and the scheduler's storage calls both."""
+
+    def alloc(self, reqs: Sequence[Any]) -> Any:
+        if (state := getattr(self.wrapped, "state", None)) is None:
+            return super().alloc(reqs)
+        if not reqs:
+            return []
+        try:
+            return self._sglang.find(_ACQUIRE)(self.wrapped, state, [as_request(req) for req in reqs])
+        except self._sglang.find("mem_cache.kv.state_storage:StateSlotsExhausted"):
+            return None
+
     def free_mamba_cache(self, req: MambaRequest, mamba_ping_pong_track_buffer_to_keep: int | None = None) -> None:
-        self.wrapped.free_mamba_cache(RequestView(req), mamba_ping_pong_track_buffer_to_keep)
+        """From 0.5.20 on, SGLang may also reset `mamba_needs_clear`, which means nothing without a state."""
+        needs_clear = req.kv.mamba_needs_clear
+        if (state := getattr(self.wrapped, "state", None)) is None:
+            self.wrapped.free_mamba_cache(as_request(req), mamba_ping_pong_track_buffer_to_keep)
+        else:
+            state.release(self.wrapped, as_request(req), mamba_ping_pong_track_buffer_to_keep)
+        req.kv.mamba_needs_clear = needs_clear
 
     def set_mamba_ping_pong_slot(self, req: MambaRequest, idx: int, value: int | Tensor) -> None:
-        self.wrapped.set_mamba_ping_pong_slot(RequestView(req), idx, value)
+        self.wrapped.set_mamba_ping_pong_slot(as_request(req), idx, value)
 
     def donate_mamba_ping_pong_slot(self, req: MambaRequest, new_slot: Tensor) -> Any:
-        return self.wrapped.donate_mamba_ping_pong_slot(RequestView(req), new_slot)
+        return self.wrapped.donate_mamba_ping_pong_slot(as_request(req), new_slot)
 
 
 def hybrid_table(sglang: Installation, cls: Any, config: HybridReqToTokenConfig) -> Table:
@@ -42,7 +63,7 @@ def hybrid_table(sglang: Installation, cls: Any, config: HybridReqToTokenConfig)
         enable_mamba_extra_buffer=config.enable_mamba_extra_buffer,
         enable_mamba_extra_buffer_lazy=config.enable_mamba_extra_buffer_lazy,
         enable_overlap_schedule=config.enable_overlap_schedule,
-        **arguments(sglang, config),
+        **arguments(sglang, cls, config),
     )
     if on_ascend:
         conv = table.mamba_pool.mamba_cache.conv
@@ -51,4 +72,4 @@ def hybrid_table(sglang: Installation, cls: Any, config: HybridReqToTokenConfig)
 
 
 _STOCK = "mem_cache.memory_pool:HybridReqToTokenPool"
-PARTS = {HybridReqToTokenConfig.component: Part(_STOCK, hybrid_table, obstacle=before_1_0)}
+PARTS = {HybridReqToTokenConfig.component: Part(_STOCK, hybrid_table, members=(*ROWS, "mamba2_layer_cache"))}

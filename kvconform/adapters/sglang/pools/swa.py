@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.part import Part, Wrapper
+from kvconform.adapters.sglang.part import Part, Wrapper, accepted
 from kvconform.adapters.sglang.pools import declared_limits, limit_mha
 from kvconform.contract.pools import Layer
 from kvconform.contract.pools.swa import SwaPoolConfig, WriteLoc
@@ -44,6 +44,7 @@ def swa_pool(sglang: Installation, cls: Any, config: SwaPoolConfig, create: obje
         device=sglang.device.type,
         token_to_kv_pool_class=sglang.handed_over("mha") or sglang.find(_MHA[sglang.device.type == "npu"]),
         enable_kv_cache_copy=True,
+        **accepted(cls, enable_kvcache_transpose=False),
     )
     limit_mha(sglang, pool.full_kv_pool, full)
     limit_mha(sglang, pool.swa_kv_pool, window)

@@ -7,6 +7,9 @@ stands in for the transfer kernels. Work cannot be held in flight.
 import atexit
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import Queue
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,9 +20,9 @@ from torch import Tensor
 from kvconform.adapters.sglang.caches import TREE, Cache, init_params, server_args
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.limits import is_sglangs
-from kvconform.adapters.sglang.part import Part, before_1_0, real
+from kvconform.adapters.sglang.part import Part, real
 from kvconform.adapters.sglang.pools.host import BACKUP, flat_page_obstacle, io_backend, transfer_obstacle
-from kvconform.contract.caches import NodeInfo, RadixKey
+from kvconform.contract.caches import InsertParams, NodeInfo, RadixKey
 from kvconform.contract.tiers import InitLoadBackParams, Ranks, TieredNodeInfo
 from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.contract.tiers.stores import PageStore, Scope
@@ -40,12 +43,35 @@ _THREADS = {
 }
 
 
+class _Idle(BaseException):
+    """Ends a thread's loop where it would wait for work. The loops catch each plain exception."""
+
+
+def _next_job(jobs: Queue[Any], *_: Any, **__: Any) -> Any:
+    if jobs.empty():
+        raise _Idle
+    return Queue.get(jobs)
+
+
+def _no_threads() -> Any:
+    """A thread then never starts. It is alive until it is joined, as SGLang checks both."""
+
+    def thread(*_: Any, **__: Any) -> mock.Mock:
+        made = mock.Mock()
+        made.is_alive = lambda: not made.join.called
+        return made
+
+    return mock.patch("threading.Thread", thread)
+
+
 class _Storage:
     """A store with the calls of SGLang's storage backends. Those are not told a page's namespace."""
 
     def __init__(self, store: PageStore, scope: Scope) -> None:
         self._store, self._scope = store, scope
         self.register_mem_pool_host = self.register_mem_host_pool_v2 = lambda *_: None
+        self.on_host_pools_registered = self.consumes_kv_hints = lambda: False
+        self.publishes_kv_events = False
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         return self._store.batch_exists(self._scope, keys)
@@ -75,18 +101,44 @@ class TieredCache(Cache):
         return self._controller.prefetch_tokens_occupied
 
     def reset(self) -> None:
-        with mock.patch("threading.Thread"):
+        with _no_threads():
             self.wrapped.reset()
 
     def init_load_back(self, params: InitLoadBackParams) -> Any:
-        node = self.tree_core.node_by_id(params.best_match_node)
-        while node.evicted:
-            node = node.parent
-        kv = SimpleNamespace(mamba_pool_idx=None)
-        req = SimpleNamespace(kv=kv, last_node=node.id, swa_host_hit_length=0, mamba_host_hit_length=0)
-        result = self.wrapped.init_load_back(self._records.InitLoadBackParams(**params._asdict(), req=req))
+        anchor = self._on_device(params.best_match_node)
+        req = SimpleNamespace(kv=SimpleNamespace(mamba_pool_idx=None), last_node=anchor, window_host_hit_lengths={})
+        req.swa_host_hit_length = req.mamba_host_hit_length = req.load_back_refusals = 0
+        loaded, node = self.wrapped.init_load_back(self._records.InitLoadBackParams(**params._asdict(), req=req))
         self.ready_to_load_host_cache()
-        return result
+        return self.tree_core.collect_full_device_indices(node, anchor) if isinstance(loaded, int) else loaded, node
+
+    def _on_device(self, node: int) -> int:
+        """This node or its nearest ancestor that is on the device."""
+        core = self.tree_core
+        assert self._nodes is not None
+        while not core.is_root(node) and core.is_full_device_evicted(node):
+            node = self._nodes.parent_of(node)
+        return node
+
+    def insert(self, params: InsertParams) -> Any:
+        """From 1.0.1 on, an insert only queues its copies to the host. The scheduler starts them in the same step."""
+        inserted = super().insert(params)
+        if hasattr(self.wrapped, "flush_pending_backups"):
+            self.wrapped.flush_pending_backups()
+        return inserted
+
+    def _handle(self, req_id: str) -> Any:
+        """From 0.5.20 on, the storage calls take a record in place of a request's id."""
+        return self._records.CacheRequestHandle(req_id, 0) if hasattr(self._records, "CacheRequestHandle") else req_id
+
+    def pop_prefetch_loaded_tokens(self, req_id: str) -> Any:
+        return self.wrapped.pop_prefetch_loaded_tokens(self._handle(req_id))
+
+    def release_aborted_request(self, req_id: str) -> None:
+        if hasattr(self.wrapped, "release_aborted_request"):
+            self.wrapped.release_aborted_request(self._handle(req_id))
+        else:
+            self.wrapped.finish(self._handle(req_id), self._records.CacheRequestOutcome.ABORT)
 
     def check_hicache_events(self) -> None:
         def agree(lengths: Tensor, operation: Any) -> None:
@@ -100,17 +152,21 @@ class TieredCache(Cache):
         self, req_id: str, last_host_node: Any, new_input_tokens: Sequence[int], **namespace: str | None
     ) -> bool:
         """The test of the anchor is the scheduler's in SGLang."""
-        if req_id in self.ongoing_prefetch or not (self.is_root(last_host_node) or self.is_backuped(last_host_node)):
+        handle = self._handle(req_id)
+        if handle in self.ongoing_prefetch or not (self.is_root(last_host_node) or self.is_backuped(last_host_node)):
             return False
         tokens, last_hash = self._key(RadixKey(new_input_tokens)).token_ids, self.get_last_hash_value(last_host_node)
-        self.wrapped.prefetch_from_storage(req_id, last_host_node, tokens, last_hash, **namespace)
-        if started := req_id in self.ongoing_prefetch:
-            self.ongoing_prefetch[req_id].operation.start_time = self._clock()
+        self.wrapped.prefetch_from_storage(handle, last_host_node, tokens, last_hash, **namespace)
+        if started := handle in self.ongoing_prefetch:
+            self.ongoing_prefetch[handle].operation.start_time = self._clock()
         return started
 
     def check_prefetch_progress(self, req_id: str) -> Any:
+        waits = self.prefetch_stop_policy == "timeout" and self._handle(req_id) in self.ongoing_prefetch
+        if waits and self._clock() and hasattr(self.wrapped, "_vote_prefetch_deadlines"):
+            raise UnsupportedError("from 0.5.23 on, a prefetch's time runs from its first poll, which no profile has")
         with mock.patch.object(self._module, "time", mock.Mock(wraps=self._module.time, monotonic=self._clock)):
-            return self.wrapped.check_prefetch_progress(req_id)
+            return self.wrapped.check_prefetch_progress(self._handle(req_id))
 
     def queue_lengths(self) -> dict[str, int]:
         """The suite asks after each step, so this is where the storage work gets done."""
@@ -125,23 +181,16 @@ class TieredCache(Cache):
         controller = self._controller
         torch.get_device_module(torch.device(controller.device)).synchronize()
         for loop, queue in _THREADS.items() if self.enable_storage else ():
-            once_empty = SimpleNamespace(is_set=getattr(controller, queue).empty)
-            with mock.patch.object(controller, "storage_stop_event", once_empty):
+            jobs = getattr(controller, queue)
+            with mock.patch.object(jobs, "get", partial(_next_job, jobs)), suppress(_Idle):
                 getattr(controller, loop)()
 
     def describe_nodes(self) -> list[NodeInfo]:
         return [node for node in super().describe_nodes() if node.slots]
 
     def describe_tiers(self) -> list[TieredNodeInfo]:
-        parts = [(start, node.component_data[self._kinds.FULL]) for node, start in self.nodes()]
-        return [
-            TieredNodeInfo(start, _list(part.value), part.lock_ref, _list(part.host_value), part.host_lock_ref, False)
-            for start, part in parts
-        ]
-
-
-def _list(slots: Tensor | None) -> list[int] | None:
-    return None if slots is None else slots.tolist()
+        assert self._nodes is not None
+        return self._nodes.describe_tiers()
 
 
 def _copy_by_indexing(host: Any, names: Sequence[str]) -> None:
@@ -163,6 +212,8 @@ def tiered(
         raise UnsupportedError("SGLang's tiers run only with the scenario's clock and other rank")
     if sglang.device.type == "cpu" and config.layout != "layer_first":
         raise UnsupportedError("the stand-in for SGLang's transfer kernels has the layout layer_first only")
+    if config.separate_namespaces and config.storage and config.chain_rule == "namespace":
+        raise UnsupportedError("this SGLang keeps namespaces apart by their digests, and has no scopes for them")
     ranks, host_pool = surroundings["ranks"], real(create(host := config.host_pool()))
     # The controller would catch the host pool's own refusal, and take it for a failed job.
     if sglang.device.type != "cpu" and is_sglangs(host_pool, BACKUP) and (reason := transfer_obstacle(sglang, host)):
@@ -191,12 +242,19 @@ def tiered(
     with (
         mock.patch.object(assembler, "build_kv_host_pool", return_value=host_pool),
         mock.patch.object(factory, "create_backend", return_value=storage),
-        mock.patch("threading.Thread"),
+        _no_threads(),
         sglang.find("runtime_context:get_parallel")().override(**_ONE_RANK),
     ):
         tree.init_hicache(sglang.find("runtime_context:get_server_args")(), params)
     atexit.unregister(tree.shutdown)
+    if hasattr(tree, "_vote_prefetch_deadlines"):  # It reads the machine's clock.
+        tree._vote_prefetch_deadlines = lambda: None
     return TieredCache(sglang, tree, host_pool, ranks, surroundings["clock"])
+
+
+def _obstacle(sglang: Installation) -> str | None:
+    is_default = not sglang.has(TREE) or hasattr(sglang.find(TREE), "shutdown")
+    return None if is_default else "before 0.5.19 a server's tiers are HiRadixCache, whose rules no profile has"
 
 
 _ONE_RANK = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1}
@@ -205,8 +263,10 @@ PARTS = {
     TieredConfig.component: Part(
         TREE,
         tiered,
-        obstacle=before_1_0,
+        obstacle=_obstacle,
         left_out=lambda sglang: _SCRIPTED,
-        caveat="its storage threads run in line, and on a CPU indexing stands in for its transfer kernels",
+        caveat=lambda sglang: (
+            "its storage threads run in line, and on a CPU indexing stands in for its transfer kernels"
+        ),
     )
 }
