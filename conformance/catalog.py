@@ -3,6 +3,7 @@
 import pkgutil
 
 from kvconform import conformance
+from kvconform.conformance.upstream import defect_cases
 from kvconform.contract import rules
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component
@@ -22,4 +23,4 @@ FOLDER_OF = {each.name: folder for folder, family in _FAMILIES for each in famil
 
 
 def all_cases() -> list[Case]:
-    return [case for _, family in _FAMILIES for case in family.cases()]
+    return [*(case for _, family in _FAMILIES for case in family.cases()), *defect_cases(COMPONENTS)]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 TIME_LIMITS = {"smoke": 120.0, "standard": 120.0, "deep": 1200.0}
+UPSTREAM = "upstream"
 DEVICE_HELP = "a torch device, sim-cuda or sim-npu (default: torch's accelerator if there is one, else the CPU)"
 _REPORT_HELP = "a report's folder, or its report.json"
 
@@ -47,7 +48,13 @@ def add_run_options(add: Callable[..., object]) -> None:
     add("--seed", type=int, default=0, help="seeds the generated scenarios (default: 0)")
     add("--workload", type=Path, metavar="FILE", help="adds scenarios with a Mooncake file's request lengths")
     add("--order", choices=("exact", "any"), default="exact", help="any: pages may be handed out in another order")
-    add("--waivers", type=Path, metavar="FILE", help="a TOML file of known failures")
+    add(
+        "--waivers",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"a TOML file of known failures, or `{UPSTREAM}` for the installed SGLang's known defects; repeatable",
+    )
     add("--shard", type=_shard, metavar="K/N", help="runs the Kth of N parts; `kvconform merge` joins their reports")
     add("--report", type=Path, metavar="DIR", help="writes report.json, junit.xml, report.html and traces there")
     _add_require(add)

@@ -16,7 +16,7 @@ from kvconform import __version__
 from kvconform.commands.export_index import FORMAT, NAME, Index, digest
 from kvconform.conformance.catalog import COMPONENTS, all_cases
 from kvconform.contract import Backend
-from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES
+from kvconform.contract.profiles import DEFAULT_PROFILE
 from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.jsonl import write_whole
 from kvconform.engine.plan import plan
@@ -55,9 +55,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _selected(profile: str, texts: list[str]) -> list[Case]:
-    if profile not in PROFILES:
-        raise BadInputError(f"unknown profile {profile!r}; there are {', '.join(PROFILES)}")
-    required = required_cases(profile)
+    try:
+        required = required_cases(profile)
+    except ValueError as error:
+        raise BadInputError(str(error)) from error
     if idle := [text for text in texts if not any(text in case for case in required)]:
         raise BadInputError(f"no case that profile {profile} requires has {idle[0]!r} in its id")
     cases = [case for case in all_cases() if case.id in required and any(text in case.id for text in texts or [""])]
@@ -66,7 +67,7 @@ def _selected(profile: str, texts: list[str]) -> list[Case]:
 
 def _export(cases: list[Case], index: Index, folder: Path) -> None:
     # No port owes slot 0's content unless it says so, and without this promise the reference does not show it.
-    target = replace(REFERENCE, profile=index.profile, keeps_padding_slot=False)
+    target = replace(REFERENCE, profile=index.profile, keeps_padding_slot=False, follows_later_options=False)
     for component, group in groupby(cases, key=lambda case: case.id.partition("/")[0]):
         print(component, file=sys.stderr, flush=True)
         for case in group:

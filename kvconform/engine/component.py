@@ -27,6 +27,8 @@ class Operation(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_de
     op: ClassVar[str]
     rule: ClassVar[Rule]
     returns: ClassVar[bool] = False
+    needs: ClassVar[Mapping[str, str]] = {}
+    """A port is asked for this call only if its profile has these option values."""
 
     def run(self, subject: Any, context: Context) -> Value:
         raise NotImplementedError

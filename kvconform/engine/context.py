@@ -91,6 +91,9 @@ class Context:
         """Overwrites them, as a caller may. An implementation that kept a view then goes wrong."""
         for given in self._inputs.values():
             given.memory.zero_()
+        self.forget_inputs()
+
+    def forget_inputs(self) -> None:
         self._inputs.clear()
 
     def _indices(self, name: str, values: list[int], dtype: str, device: torch.device) -> Tensor:

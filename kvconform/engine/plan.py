@@ -1,9 +1,11 @@
 """The scenarios that one case runs on one backend."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from random import Random
 
 from kvconform.contract import Backend
+from kvconform.contract.profiles import DEFAULT_PROFILE, with_profile
 from kvconform.engine.component import Operation
 from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.runner import run
@@ -21,9 +23,31 @@ def plan(case: Case, seed: int, target: Backend, order: Order = "exact") -> Plan
     scenarios = made.scenarios if made.searched else [_without_lacking(each, target) for each in made.scenarios]
     dropped = sum(len(each.steps) for each in made.scenarios) - sum(len(each.steps) for each in scenarios)
     notes = [f"{dropped} steps are left out, as the backend lacks their calls"] if dropped else []
+    if not made.searched and (refitted := [_without_numbers(each, target) for each in scenarios]) and any(refitted):
+        notes.append(f"the numbers of a story are those of {DEFAULT_PROFILE}, so the reference alone says what is due")
+        if cut := sum(len(old.steps) - len(new.steps) for old, new in zip(scenarios, refitted, strict=True) if new):
+            notes.append(f"{cut} steps are left out, as they follow a call that the profile makes illegal")
+        scenarios = [new or old for old, new in zip(scenarios, refitted, strict=True)]
     if order == "any":
         scenarios = [each.in_any_order() for each in scenarios]
     return Plan(scenarios, made.searched, [*made.fitted, *notes])
+
+
+def _without_numbers(scenario: Scenario, target: Backend) -> Scenario | None:
+    """Gives a story's calls alone, as far as they are legal, if its numbers do not hold under the target's profile."""
+    is_as_written = with_profile(scenario.config, target.profile) == with_profile(scenario.config, DEFAULT_PROFILE)
+    if is_as_written or scenario.unsupported(target) or not any(isinstance(step, Call) for step in scenario.steps):
+        return None
+    with suppress(BadInputError):
+        if run(scenario, target, None).failure is None:
+            return None
+    steps, played = [step.unchecked() if isinstance(step, Call) else step for step in scenario.steps], [0]
+    with suppress(BadInputError):
+        if run(replace(scenario, steps=steps), target, None, lambda _, count: played.append(count)).failure is None:
+            return replace(scenario, steps=steps)
+    if played[-1] <= 1:
+        raise UnsupportedError(f"its first call is illegal under profile {target.profile}")
+    return replace(scenario, steps=steps[: played[-1] - 1])
 
 
 def _without_lacking(scenario: Scenario, target: Backend) -> Scenario:

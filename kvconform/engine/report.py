@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from kvconform.contract.profiles import says_nothing
 from kvconform.engine.runner import Run
 from kvconform.engine.tensors import TensorRecord
 from kvconform.engine.trace import write_trace
@@ -119,7 +120,7 @@ def _fields(record: msgspec.Struct) -> str:
     return ", ".join(
         f"{field.name}={_brief(value)}"
         for field in msgspec.structs.fields(record)
-        if (value := getattr(record, field.name)) != field.default
+        if (value := getattr(record, field.name)) != field.default and not says_nothing(field.name, value)
     )
 
 

@@ -54,6 +54,8 @@ class Run:
     """The candidate's waits, launches and uploads, if its device is simulated."""
     operations: Counter[str] = field(default_factory=Counter)
     """How many calls of each operation reached the candidate."""
+    avoided: Counter[str] = field(default_factory=Counter)
+    """For each known defect, how many calls were changed or left out to avoid it."""
     costs: list[BrokenCost] = field(default_factory=list)
     """The rules of cost that the candidate broke. One that it promised is the failure, if there is no other."""
 
@@ -87,7 +89,7 @@ def with_results(failed: Run, reference: Backend) -> Run:
     """Of a run whose calls are known but not their results, as after a crash. The reference makes them again."""
     if failed.scenario.order == "any":
         return failed
-    session = _Session(again := Run(failed.scenario), reference, None, None)
+    session = _Session(again := Run(replace(failed.scenario, steering=None)), reference, None, None)
     for call in failed.calls:
         session.perform(call)
     return replace(failed, calls=[*again.calls[:-1], replace(again.calls[-1], state=session.state)])
@@ -125,6 +127,8 @@ class _Side:
                 raise
             result = error
         torch.get_device_module(self._backend.device).synchronize(self._backend.device)  # A fault shows at its step.
+        if call.gives_up_inputs:
+            self.context.forget_inputs()
         if changed := self.context.changed_input():
             raise BrokenRuleError(rules.INPUTS_UNCHANGED, changed)
         self.context.reuse_inputs()
@@ -158,7 +162,13 @@ class _Session:
         return self.perform(Call(operation, name=name))
 
     def perform(self, call: Call) -> Value:
-        self._calls.append(replace(call.unchecked(), line=call.line))
+        if self._scenario.steering is not None and not call.illegal:
+            steered, avoided = self._scenario.steering.steer(call, self, self._calls)
+            self._outcome.avoided.update(avoided)
+            if steered is None:
+                return None
+            call = steered
+        self._calls.append(replace(call.unchecked(), line=call.line, meets=call.meets))
         if self._witness is not None:
             self._witness(self._calls[-1], self._outcome.steps_played)
         if self._backend is not None and (reason := self._scenario.lacks(self._backend, call.operation)):

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, TypeVar, get_args
 import msgspec
 
 from kvconform.contract import Backend
+from kvconform.contract.profiles import options_of
 from kvconform.engine.component import Component, Operation, State
 from kvconform.engine.context import IndexForm
 from kvconform.engine.errors import UnsupportedError
@@ -60,12 +61,23 @@ class Call:
     name: str | None = None
     illegal: bool = False
     line: int | None = None
+    gives_up_inputs: bool = False
+    """The caller neither reads nor rewrites this call's tensors afterwards, so the call may change or keep them."""
+    meets: tuple[str, ...] = ()
+    """The ids of the known defects whose condition this call meets."""
 
     def play(self, session: Session) -> None:
         session.perform(self)
 
     def unchecked(self) -> "Call":
-        return Call(self.operation, name=self.name, illegal=self.illegal)
+        return Call(self.operation, name=self.name, illegal=self.illegal, gives_up_inputs=self.gives_up_inputs)
+
+
+class Steering(Protocol):
+    """Sees each call before it is made, and keeps a run clear of known defects."""
+
+    def steer(self, call: Call, session: Session, earlier: Sequence[Call]) -> tuple[Call | None, list[str]]:
+        """Gives the call to make in its place, or None for no call, and the ids of the defects that this avoids."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,7 @@ class Scenario:
     indices: IndexForm = field(default_factory=IndexForm)
     order: Order = "exact"
     """In any order the candidate runs alone: steps get its results, and only the invariants judge them."""
+    steering: Steering | None = None
 
     def in_any_order(self) -> "Scenario":
         """Raises UnsupportedError if its steps are tied to the reference's order."""
@@ -95,6 +108,9 @@ class Scenario:
         """Says why the backend does not take this call, or gives None if it does."""
         if (self.component.name, operation.op) in backend.left_out:
             return f"backend {backend.name} leaves out {operation.op} of {self.component.name}"
+        for name, value in () if backend.follows_later_options else operation.needs.items():
+            if options_of(backend.profile)[name] != value:
+                return f"{operation.op} needs a profile whose {name} is {value}"
         if not backend.namespaces and any(getattr(operation, name, None) for name in ("extra_key", "cache_salt")):
             return f"backend {backend.name} has no namespaces"
         return None

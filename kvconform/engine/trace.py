@@ -9,7 +9,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from kvconform.contract.configs import Config
-from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES, with_profile
+from kvconform.contract.profiles import DEFAULT_PROFILE, options_of, says_nothing, with_profile
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.context import IndexForm
 from kvconform.engine.errors import BadInputError
@@ -49,6 +49,7 @@ class TraceStep(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     raises: Literal["illegal_call"] | None = None
     state: dict[str, Any] = {}
     seen: Any = None
+    gives_up_inputs: bool = False
 
     def __post_init__(self) -> None:
         self.op = self.op.lower()
@@ -115,8 +116,10 @@ def _read_version(number: int, text: str) -> str:
 def _read_header(header: Header, components: Mapping[str, Component]) -> tuple[Component, Any]:
     if header.component not in components:
         raise BadInputError(f"unsupported component {header.component!r}; there are {', '.join(components)}")
-    if header.profile not in PROFILES:
-        raise BadInputError(f"unknown profile {header.profile!r}; there are {', '.join(PROFILES)}")
+    try:
+        options_of(header.profile)
+    except ValueError as error:
+        raise BadInputError(str(error)) from error
     component = components[header.component]
     try:
         config = msgspec.convert(header.config, component.config_type)
@@ -147,7 +150,7 @@ def _read_step(line: int, text: str, component: Component, order: Order) -> Call
     owes_result = operation.returns and step.raises is None and order == "exact"
     if owes_result != (step.returns is not UNSET) and not (owes_result and step.seen):
         raise BadInputError(f"this {step.op} {'needs' if owes_result else 'cannot have'} `returns`", line)
-    return Call(operation, step.returns, step.state, step.name, step.raises is not None, line)
+    return Call(operation, step.returns, step.state, step.name, step.raises is not None, line, step.gives_up_inputs)
 
 
 def write_trace(path: Path, run: Run, source: str, about: str) -> None:
@@ -158,8 +161,8 @@ def encode_trace(run: Run, source: str, about: str, profile: str = DEFAULT_PROFI
     """Gives the calls of a run with what the reference gave."""
     scenario, calls = run.scenario, list(run.calls)
     start = calls.pop(0).operation if type(calls[0].operation) is scenario.component.start else None
-    header = header_of(scenario.config, source, about, start)
-    header.profile, header.steps = profile, len(calls)
+    header = header_of(scenario.config, source, about, start, profile)
+    header.steps = len(calls)
     header.fill, header.indices, header.order = scenario.fill, scenario.indices, scenario.order
     steps = [step_of(call) for call in calls]
     if run.failure is not None and steps:
@@ -168,9 +171,15 @@ def encode_trace(run: Run, source: str, about: str, profile: str = DEFAULT_PROFI
     return msgspec.json.Encoder().encode_lines([header, *steps])
 
 
-def header_of(config: Config, source: str, about: str, start: Operation | None) -> Header:
-    fields = {key: value for key, value in msgspec.to_builtins(config).items() if value is not None}
-    return Header(FORMAT, config.component, fields, source, about, start=start)
+def header_of(
+    config: Config, source: str, about: str, start: Operation | None, profile: str = DEFAULT_PROFILE
+) -> Header:
+    fields = {
+        key: value
+        for key, value in msgspec.to_builtins(config).items()
+        if value is not None and not says_nothing(key, value, profile) and (key, value) != ("tlru_threshold", 0)
+    }
+    return Header(FORMAT, config.component, fields, source, about, profile, start=start)
 
 
 def step_of(call: Call) -> TraceStep:
@@ -181,4 +190,5 @@ def step_of(call: Call) -> TraceStep:
         to_json(call.returns),
         "illegal_call" if call.illegal else None,
         to_json(dict(call.state), digest=True),
+        gives_up_inputs=call.gives_up_inputs,
     )

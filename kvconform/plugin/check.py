@@ -4,17 +4,20 @@ import argparse
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
 
+from kvconform.conformance.upstream import Steering
 from kvconform.contract import rules
-from kvconform.engine.errors import UnsupportedError
+from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.plan import plan
 from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
 from kvconform.engine.runner import Failure, Run
-from kvconform.engine.scenario import Case, Plan, Scenario
+from kvconform.engine.scenario import Call, Case, Plan, Scenario
 from kvconform.plugin.memory import room_for
+from kvconform.plugin.upstream import Upstream, waiver_of
 from kvconform.plugin.withheld import add_rest
 from kvconform.verdict.folder import TRACES
 from kvconform.verdict.model import Result, Withheld
@@ -52,10 +55,13 @@ class _Tally:
 class Checker:
     """Runs cases on one backend."""
 
-    def __init__(self, worker: Worker, options: argparse.Namespace, waivers: Sequence[Waiver]) -> None:
+    def __init__(
+        self, worker: Worker, options: argparse.Namespace, waivers: Sequence[Waiver], waives_upstream: bool
+    ) -> None:
         self._worker, self._options, self._waivers = worker, options, waivers
         self.facts = worker.facts
         self._target = worker.facts.target()
+        self._upstream = Upstream(self.facts, lambda scenario: worker.attempt(scenario)[1], waives_upstream)
         self._causes: Counter[str] = Counter()
         self._usual_seconds = worker.seconds
         if self.facts.mode == "interpreted" or self.facts.is_simulated():
@@ -84,6 +90,8 @@ class Checker:
             if result.fitted:
                 return Result(case.id, "unsupported", message=f"backend {self.facts.name} lacks all calls of the case")
             result.outcome, result.message = "failed", f"{case.id} compared nothing"
+        elif result.outcome == "passed" and (fixed := self._upstream.shown_by(case.id)):
+            result.defect = fixed.id
         return result
 
     def _run(self, planned: Plan, tally: _Tally) -> tuple[Run | None, Waiver | None]:
@@ -91,15 +99,17 @@ class Checker:
         waived: tuple[Run | None, Waiver | None] = None, None
         costly: Run | None = None
         refused: Counter[str] = Counter()
+        steering, notes = self._upstream.steering(tally.result.case), tally.result.fitted
         for number, scenario in enumerate(planned.scenarios):
             try:
-                outcome, made = self._worker.attempt(scenario)
+                outcome, made = self._attempt(scenario, steering)
             except UnsupportedError as error:  # Some limits show only when the backend builds a component.
                 if not (costly or waived[0]) and (planned.searched or refused.total() == len(planned.scenarios) - 1):
                     raise
                 refused[str(error)] += 1
                 continue
             tally.add(outcome, scenario)
+            notes += [note for name in outcome.avoided if (note := f"calls steer around {name}") not in notes]
             if outcome.interpreted and self.facts.mode != "interpreted":
                 self.facts = self.facts.as_interpreted()
                 self._allow_more_time()
@@ -115,7 +125,7 @@ class Checker:
             costly = costly or self._cost_behind(made, outcome, tally.result.case)
             tally.withheld.waivers = list(dict.fromkeys([*tally.withheld.waivers, waiver]))
             if rule not in rules.OF_COST:
-                add_rest(tally.withheld, scenario, self._target, made.calls)
+                add_rest(tally.withheld, made.scenario, self._target, made.calls)
             if rule in rules.OF_THE_PROCESS:  # Each further one could cost a new process, or the time limit.
                 tally.add(_before_the_end(made), scenario)
                 for rest in planned.scenarios[number + 1 :]:
@@ -123,6 +133,18 @@ class Checker:
                 break
         tally.result.fitted += [f"{count} scenarios are left out: {reason}" for reason, count in refused.items()]
         return (costly, None) if costly else waived
+
+    def _attempt(self, scenario: Scenario, steering: Steering | None) -> tuple[Outcome, Run]:
+        """A story whose numbers or later calls need what the steering takes from it runs into that defect."""
+        if steering is None:
+            return self._worker.attempt(scenario)
+        *stricter, last = steering.and_milder() if any(isinstance(s, Call) for s in scenario.steps) else [steering]
+        for each in stricter:
+            with suppress(BadInputError):
+                outcome, made = self._worker.attempt(each.applied_to(scenario))
+                if outcome.steps and not (made.failure and made.failure.in_reference):
+                    return outcome, made
+        return self._worker.attempt(last.applied_to(scenario))
 
     def _run_remainder(self, case: Case, tally: _Tally) -> tuple[Run | None, Waiver | None]:
         """Runs what is left of an unsupported case. The case stays unsupported unless that fails."""
@@ -144,6 +166,8 @@ class Checker:
 
     def _waiver_of(self, failed: Run, case: str) -> Waiver | None:
         assert failed.failure is not None
+        if self._upstream.waives and (defect := self._upstream.cause_of(failed)):
+            return waiver_of(defect, case)
         message = "\n".join(describe_failure(failed, case, self.facts)) if self._waivers else ""
         return next((each for each in self._waivers if each.waives(case, failed.failure.rule.id, message)), None)
 
@@ -170,6 +194,9 @@ class Checker:
     def _describe(self, result: Result, failed: Run, waiver: Waiver | None, shrunk_from: int | None = None) -> None:
         assert failed.failure is not None
         lines = describe_failure(failed, f"{result.case}, seed {self._options.seed}", self.facts, shrunk_from)
+        if defect := self._upstream.cause_of(failed):
+            result.defect = defect.id
+            lines.append(f"known    a defect of {defect.owner}'s own: {defect.summary} See {defect.link}")
         describe(result, failed.failure, [f"waived   {waiver.reason}", *lines] if waiver else lines)
         if waiver:
             result.outcome = "waived"

@@ -3,6 +3,7 @@
 import argparse
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 import pytest
 
@@ -13,9 +14,9 @@ from kvconform.contract import BackendUnavailableError
 from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.plan import plan
 from kvconform.engine.scenario import LEVELS, Case
-from kvconform.options import time_limit
+from kvconform.options import UPSTREAM, time_limit
 from kvconform.plugin.check import Checker
-from kvconform.verdict.waivers import read_waivers
+from kvconform.verdict.waivers import Waiver, read_waivers
 from kvconform.verdict.words import listed
 from kvconform.worker.choice import choices
 from kvconform.worker.members import Inspection
@@ -30,8 +31,11 @@ class Suite:
         self.workers: dict[str, Worker] = {}
         """Of the backends that have loaded so far."""
         self._checkers: dict[str, Checker] = {}
+        self.waives_upstream = any(name.strip().lower() == UPSTREAM for name in options.waivers)
+        self.waivers: list[Waiver] = []
         try:
-            self.waivers = read_waivers(path) if (path := options.waivers) else []
+            for path in (Path(name) for name in dict.fromkeys(options.waivers) if name.strip().lower() != UPSTREAM):
+                self.waivers += read_waivers(path)
             self._workload = workload_cases(path, options.level) if (path := options.workload) else []
         except (BadInputError, OSError) as error:
             raise pytest.UsageError(error.in_file(path) if isinstance(error, BadInputError) else str(error)) from error
@@ -53,7 +57,7 @@ class Suite:
             if choice.name not in self.workers and choice.name not in self.unavailable:
                 try:
                     self.workers[choice.name] = worker = Worker(choice, time_limit(self.options, self.options.level))
-                    self._checkers[choice.name] = Checker(worker, self.options, self.waivers)
+                    self._checkers[choice.name] = Checker(worker, self.options, self.waivers, self.waives_upstream)
                 except BackendUnavailableError as error:
                     self.unavailable[choice.name] = str(error)
         return self._checkers

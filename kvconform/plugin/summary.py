@@ -49,6 +49,10 @@ class Summary:
         if (self._named or self._options.device or self._options.profile) and not self._suite.load():
             self._conclude(None)
             raise pytest.UsageError(*(f"backend {name}: {why}" for name, why in self._suite.unavailable.items()))
+        if self._suite.waives_upstream and not any(each.facts.sglang_release for each in self._suite.load().values()):
+            raise pytest.UsageError(
+                "--waivers upstream needs --backend sglang; for a file of that name, use ./upstream"
+            )
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         for name in self._suite.workers:
             self._warnings[name] = self._suite.lacking_members(name)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators.components import PAGED, SWA, TOKEN
-from kvconform.contract.profiles import DEFAULT_PROFILE, PROFILES
+from kvconform.contract.profiles import DEFAULT_PROFILE, options_of
 from kvconform.engine.component import Operation
 from kvconform.engine.jsonl import MAX_BYTES
 from kvconform.engine.trace import TraceStep, header_of
@@ -39,8 +39,7 @@ def record(
 class _Recorder:
     def __init__(self, allocator: Any, path: Path, max_bytes: int, profile: str) -> None:
         self._allocator, self._profile, self._config = allocator, profile, state.config_of(allocator)
-        if profile not in PROFILES:
-            raise ValueError(f"unknown profile {profile!r}; there are {', '.join(PROFILES)}")
+        options_of(profile)
         if path.suffix.lower() == ".gz":
             raise ValueError(f"{path} is written step by step, so it cannot be gzipped")
         if not (least := 2 * state.largest_snapshot(self._config)) <= max_bytes <= MAX_BYTES:
@@ -90,8 +89,9 @@ class _Recorder:
         if not is_new and start.unreachable(self._config):
             return None
         source = f"{type(self._allocator).__module__}.{type(self._allocator).__qualname__}"
-        header = header_of(self._config, source, "the latest calls on a live allocator", None if is_new else start)
-        header.profile = self._profile
+        header = header_of(
+            self._config, source, "the latest calls on a live allocator", None if is_new else start, self._profile
+        )
         return msgspec.json.encode(header) + b"\n"
 
 

@@ -70,6 +70,8 @@ class Result(msgspec.Struct, omit_defaults=True):
     withheld: Withheld | None = None
     cause: str = ""
     """Is equal for failures of one cause."""
+    defect: str = ""
+    """The id of the known defect of SGLang's that failed it. If it passed, that is its minimal case and is fixed."""
 
     @property
     def component(self) -> str:

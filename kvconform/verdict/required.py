@@ -6,16 +6,17 @@ The list is a file, so that a change to it shows in review. `python -m kvconform
 from collections.abc import Iterator
 
 from kvconform.conformance.catalog import all_cases
-from kvconform.contract.profiles import PROFILES
+from kvconform.contract.profiles import PROFILES, options_of
 from kvconform.fixtures import TRACES
 
 PATH = TRACES.parent / "required-cases.txt"
-_HEADER = "# kvconform-required-cases/1: a case id, then the profiles that require it, if not all do"
+_HEADER = "# kvconform-required-cases/2: a case id, then the option values that a profile must have to require it"
 
 
 def required_cases(profile: str) -> set[str]:
     rows = (line.split() for line in PATH.read_text().splitlines()[1:])
-    return {case for case, *profiles in rows if not profiles or profile in profiles}
+    values = {f"{name}={value}" for name, value in options_of(profile).items()}
+    return {case for case, *pinned in rows if values.issuperset(pinned)}
 
 
 def from_catalog() -> str:
@@ -27,9 +28,8 @@ def _lines() -> Iterator[str]:
         if case.level != "deep":
             config = case.scenario(0).config
             pinned = {name: value for name in config.options() if (value := getattr(config, name))}
-            profiles = [name for name, options in PROFILES.items() if pinned.items() <= options.items()]
-            if profiles:
-                yield " ".join([case.id, *(profiles if len(profiles) < len(PROFILES) else [])])
+            if any(pinned.items() <= options.items() for options in PROFILES.values()):
+                yield " ".join([case.id, *(f"{name}={value}" for name, value in pinned.items())])
 
 
 if __name__ == "__main__":

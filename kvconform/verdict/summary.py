@@ -59,6 +59,17 @@ def coverage(backend: BackendReport) -> Iterator[str]:
         yield f"cases fitted to the backend's limits, {len(fitted)} in all: {'; '.join(counts[:MOST_EXAMPLES] + more)}"
 
 
+def defect_lines(backend: BackendReport) -> Iterator[str]:
+    """Says which known defects of the SGLang release the run met, and which are gone."""
+    for outcomes, words in (
+        (FAILURES, "known defects of SGLang's own failed cases here, which --waivers upstream would waive"),
+        (("waived",), "known defects that are waived"),
+        (("passed",), "known defects of this release that are fixed here"),
+    ):
+        if names := sorted({each.defect for each in backend.results if each.defect and each.outcome in outcomes}):
+            yield f"{words}: {', '.join(names)}"
+
+
 def cost_lines(backend: BackendReport) -> Iterator[str]:
     for cost, count in costs(backend):
         promise = (
@@ -89,6 +100,7 @@ def _backend_lines(backend: BackendReport) -> Iterator[str]:
     if backend.verdict == "fails" and (steps := withheld_steps(backend)):
         yield f"  waivers kept {counted(steps, 'step')} from being compared"
     yield from (f"  {component}: {cls}" for component, cls in backend.facts.implementations.items())
+    yield from (f"  {note}" for note in (*backend.facts.notes, *defect_lines(backend)))
     yield from (f"  warning: {warning}" for warning in backend.facts.warnings)
     yield from (f"  cost: {line}" for line in list(cost_lines(backend))[:MOST_LINES])
     yield f"  verdict: {backend.verdict} ({backend.scope}){': ' * bool(backend.reasons)}{'; '.join(backend.reasons)}"

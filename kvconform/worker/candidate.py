@@ -39,6 +39,7 @@ class Outcome:
     """A kernel ran in Triton's interpreter."""
     lacks: list[str] = field(default_factory=list)
     """The members of the contract's interface that the component lacks, if the scenario was an `Inspection`."""
+    avoided: dict[str, int] = field(default_factory=dict)
 
 
 class Candidate:
@@ -80,6 +81,7 @@ class Candidate:
             dict(done.operations),
             done.costs,
             interpreter_has_run(),
+            avoided=dict(done.avoided),
         )
 
     def _launches(self) -> Counter[str]:

@@ -32,6 +32,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     checks_calls: bool = True
     follows_options: bool = True
     keeps_padding_slot: bool = True
+    follows_later_options: bool = False
 
 
 class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -50,6 +51,8 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
     driver: str = ""
     port: Port | None = None
     """A report of the first release has none, and no record of what each case compared."""
+    sglang_release: str = ""
+    notes: list[str] = []
 
     def is_simulated(self) -> bool:
         return self.device.startswith(tuple(SIMULATED))
@@ -80,11 +83,13 @@ def facts_of(backend: Backend, given_as: str = "") -> Facts:
         None if backend.page_sizes is None else tuple(sorted(backend.page_sizes)),
         tuple(sorted(backend.left_out)),
         *(backend.namespaces, backend.eagle_keys, backend.need_sort, tuple(backend.eviction_policies)),
-        *(backend.checks_calls, backend.follows_options, backend.keeps_padding_slot),
+        *(backend.checks_calls, backend.follows_options, backend.keeps_padding_slot, backend.follows_later_options),
     )
     return Facts(
         *(backend.name, backend.mode, device_label(backend.device), device_name(backend.device), backend.profile),
         *(list(backend.factories), dict(backend.implementations), list(backend.warnings), versions, limits),
         driver=backend.driver or driver_of(backend.device),
         port=port_of(backend, given_as),
+        sglang_release=backend.sglang_release,
+        notes=list(backend.notes),
     )

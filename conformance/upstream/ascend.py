@@ -1,0 +1,3 @@
+"""The known defects of SGLang's Ascend classes."""
+
+DEFECTS = []
