@@ -48,13 +48,17 @@ class Steering:
     avoided: frozenset[str] = frozenset()
 
     def steer(self, call: Call, session: Session, earlier: Sequence[Call]) -> tuple[Call | None, list[str]]:
-        met, avoided = [], []
+        met: list[str] = []
+        avoided: list[str] = []
         for name in self.known:
             defect, at = DEFECTS[name], Moment(session.config, call.operation, session.state, earlier)
             if not defect.meets(at):
                 continue
             if name not in self.avoided or defect.config_instead or not defect.is_certain(at):
                 met.append(name)
+            elif defect.before is not None:
+                session.call(defect.before)
+                avoided.append(name)
             elif (changed := defect.instead(call)) is None:
                 return None, [name]
             else:
@@ -69,5 +73,7 @@ class Steering:
 
     def and_milder(self) -> list["Steering"]:
         """Lists this steering, then one that keeps every call and the config, and then one that changes nothing."""
-        keeping = frozenset(name for name in self.avoided if DEFECTS[name].instead is not left_out)
+        keeping = frozenset(
+            name for name in self.avoided if DEFECTS[name].instead is not left_out or DEFECTS[name].before
+        )
         return [replace(self, avoided=each) for each in dict.fromkeys([self.avoided, keeping, frozenset()])]

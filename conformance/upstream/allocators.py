@@ -7,6 +7,7 @@ import msgspec
 
 from kvconform.conformance.allocators.hisparse.operations import keys_of
 from kvconform.conformance.allocators.invariants import slots_of, spans_of
+from kvconform.conformance.allocators.mamba import ReserveEnd
 from kvconform.conformance.upstream.defect import FIRST, LAST, Defect, Moment, giving_up_inputs, with_arguments
 from kvconform.engine.component import State
 from kvconform.engine.scenario import Call
@@ -46,7 +47,7 @@ def _requests_lack_room(at: Moment) -> bool:
     ends = getattr(at.call, "seq_lens", None) or getattr(at.call, "reserve_lens", None) or [n + 1 for n in starts]
     for start, end in zip(starts, ends, strict=False):
         needed += max(-(-end // page) + -start // page, 0)
-    return needed * page > _room(at.state)
+    return bool(needed * page > _room(at.state))
 
 
 def _with_no_call(call: Call) -> Call | None:
@@ -163,7 +164,7 @@ DEFECTS = [
     Defect(
         "dsv4-free-leaks",
         "DeepSeek-V4's `free` leaves mapped device pages allocated.",
-        (FIRST, "0.5.22"),
+        (FIRST, "0.5.21"),
         [_DSV4],
         ["allocator.free", "allocator.segments", "allocator.group", "allocator.conserved"],
         "slots that still have device slots are freed",
@@ -206,6 +207,7 @@ DEFECTS = [
         ["allocator.alloc", "mamba.reserve", "mamba.admit", "allocator.conserved"],
         "`clear` is called while a reserve is open",
         lambda at: at.named("clear") and _has_a_reserve(at),
+        before=ReserveEnd(),
         shows_later=True,
     ),
     Defect(

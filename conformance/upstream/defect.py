@@ -77,6 +77,8 @@ class Defect:
     meets: Callable[[Moment], Any]
     instead: Callable[[Call], Call | None] = left_out
     """What a case does in place of a call that meets the condition."""
+    before: Operation | None = None
+    """A call after which the condition no longer holds. A case then makes both, and `instead` does not count."""
     is_certain: Callable[[Moment], Any] = lambda at: True
     """A call that meets the condition but not this is still made, as it nearly always works."""
     config_instead: Callable[[Any], Any] | None = None

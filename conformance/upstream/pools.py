@@ -1,4 +1,4 @@
-"""The known defects of SGLang's pools and tables, and those of Triton's interpreter that its kernels meet."""
+"""The known defects of SGLang's pools and tables, and those of PyTorch and Triton that its writes meet."""
 
 from typing import Any
 
@@ -17,6 +17,11 @@ def _giving_up_distinct_rows(call: Call) -> Call | None:
     """If K and V are one tensor, the division of one also spoils the other."""
     write: Any = call.operation
     return None if write.cache_v.alias_of else giving_up_inputs(call)
+
+
+def _divides_a_nan(at: Moment) -> bool:
+    scaled = [(getattr(at.call, f"cache_{n}"), at.call.k_scale if n == "k" else at.call.v_scale) for n in "kv"]
+    return any(scale and rows.dtype == "bfloat16" and rows.tensor().isnan().any() for rows, scale in scaled)
 
 
 def _is_fp8(config: Any) -> bool:
@@ -97,7 +102,7 @@ DEFECTS = [
         "prefix-write-casts-twice",
         "The generic path of `set_kv_buffer_prefix_valid` casts to fp8 twice: 1 is stored as 56, and with a scale it "
         "raises.",
-        (FIRST, "0.5.19"),
+        (FIRST, "0.5.21"),
         ["pool.mha"],
         ["pool.cast", "call.completes"],
         "`set_kv_buffer_prefix_valid` writes to an fp8 pool",
@@ -120,7 +125,7 @@ DEFECTS = [
         "mla-write-ignores-strides",
         "`set_mla_kv_buffer` takes the last axis of its inputs for contiguous without a check, and stores other bytes "
         "if it is not.",
-        (FIRST, "0.5.19"),
+        (FIRST, "0.5.21"),
         [*_MLA, *_DSA],
         ["pool.store", "pool.cast"],
         "the last axis of an input of `set_mla_kv_buffer` has a stride",
@@ -129,7 +134,7 @@ DEFECTS = [
     Defect(
         "mla-empty-write",
         "On a CPU, `set_mla_kv_buffer` raises if there is no row to write.",
-        ("0.5.20", LAST),
+        ("0.5.22", LAST),
         [*_MLA, *_DSA],
         ["call.completes"],
         "`set_mla_kv_buffer` gets no slots",
@@ -139,7 +144,7 @@ DEFECTS = [
     Defect(
         "dsa-move",
         "The DSA move uses slots as page numbers in the index-K buffer.",
-        (FIRST, "0.5.19"),
+        (FIRST, "0.5.22"),
         _DSA,
         ["call.completes", "pool.move"],
         "a DSA pool moves slots",
@@ -162,6 +167,17 @@ DEFECTS = [
         ["call.completes"],
         "a batch needs more Mamba slots than are free",
         lambda at: at.named("alloc") and _lacks_states(at),
+    ),
+    Defect(
+        "division-flips-nan",
+        "PyTorch's bfloat16 division on a CPU sets the sign of a NaN, and a scaled write divides with it.",
+        (FIRST, LAST),
+        _MHA,
+        ["pool.cast-nan"],
+        "a bfloat16 NaN is written with a scale",
+        lambda at: at.named("set_kv_buffer", "set_kv_buffer_prefix_valid") and _divides_a_nan(at),
+        device="cpu",
+        owner="PyTorch",
     ),
     Defect(
         "interpreter-reads-fp8",

@@ -68,7 +68,7 @@ _NEWER = {
         "branch_rule": "cut",
         "chain_rule": "namespace",
     },
-    "0.5.21": {"slide_rule": "when_due"},
+    "0.5.21": {"slide_rule": "when_due", "spare_page_rule": "model_page_for_keys"},
     "0.5.22": {
         "hit_rule": "once",
         "checkpoint_rule": "checkpoint",

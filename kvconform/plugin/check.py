@@ -15,7 +15,7 @@ from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.plan import plan
 from kvconform.engine.report import FAILURES_FOLDER, describe_failure, save_failure
 from kvconform.engine.runner import Failure, Run
-from kvconform.engine.scenario import Call, Case, Plan, Scenario
+from kvconform.engine.scenario import Case, Plan, Scenario
 from kvconform.plugin.memory import room_for
 from kvconform.plugin.upstream import Upstream, waiver_of
 from kvconform.plugin.withheld import add_rest
@@ -138,7 +138,7 @@ class Checker:
         """A story whose numbers or later calls need what the steering takes from it runs into that defect."""
         if steering is None:
             return self._worker.attempt(scenario)
-        *stricter, last = steering.and_milder() if any(isinstance(s, Call) for s in scenario.steps) else [steering]
+        *stricter, last = steering.and_milder()
         for each in stricter:
             with suppress(BadInputError):
                 outcome, made = self._worker.attempt(each.applied_to(scenario))

@@ -82,7 +82,7 @@ class HybridReqToTokenPool(ReqToTokenPool):
         sizes = [num_tracks if tracks else 1 for _, tracks in needs]
         taken = self.mamba_allocator.alloc_each([sum(sizes)] if self._in_one_call and sizes else sizes)
         if taken and self._in_one_call:
-            taken = list(taken[0].split(sizes))
+            taken = list(torch.split(taken[0], sizes))
         if taken is None:
             return False
         tracked = []

@@ -49,7 +49,8 @@ class TakeBuffer(Move, frozen=True):
         fits = size - len(peers) - -len(peers) % page_size <= session.state["hisparse_available_size"]
         if fits and not buffers[self.request] and all((peer - at) % page_size == 0 for at, peer in enumerate(peers)):
             operation = hisparse.AllocBuffer(keys_of(row, ratio_of(session.config)), size)
-            buffers[self.request] = session.call(operation).tensor.tolist()
+            if (taken := session.call(operation)) is not None:
+                buffers[self.request] = taken.tensor.tolist()
 
 
 class ReturnBuffer(Move, frozen=True):

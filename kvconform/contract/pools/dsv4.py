@@ -8,8 +8,11 @@ from kvconform.contract.configs import Config
 from kvconform.contract.pools import BufferInfos, TransferCounter
 from kvconform.contract.pools.dsa import IndexPool
 
-SparePageRule = Literal["own_page", "model_page"]
-"""Besides its `size`, a compressed part has room for one page of its own, or for `page_size` slots of the model."""
+SparePageRule = Literal["own_page", "model_page", "model_page_for_keys"]
+"""Besides its `size`, a compressed part has room for one page of its own, or for `page_size` slots of the model.
+
+Under `model_page_for_keys`, the index pool has the former and the other parts have the latter.
+"""
 
 
 class PagesConfig(Config, frozen=True, kw_only=True):
@@ -107,7 +110,8 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
     def parts(self) -> tuple[Dsv4KvConfig, Dsv4KvConfig, Dsv4KvConfig, Dsv4IndexConfig]:
         """Gives the configs of the window pool, the ratio-4 pool, the ratio-128 pool and the index pool."""
         ratios, page = self.compression_ratios, self.page_size
-        spare, window_spare = (page, self.swa_page_size) if self.spare_page_rule == "model_page" else (None, None)
+        spare, window_spare = (None, None) if self.spare_page_rule in (None, "own_page") else (page, self.swa_page_size)
+        index: dict[str, Any] = {"spare_slots": None} if self.spare_page_rule == "model_page_for_keys" else {}
         keys: dict[str, Any] = {"scale_floor": self.scale_floor, "debug": self.debug}
         window: dict[str, Any] = {
             "page_size": self.swa_page_size,
@@ -120,7 +124,7 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
             Dsv4KvConfig(size=self.swa_size, **window, **keys),
             (HiSparseC4Config if self.enable_hisparse else Dsv4KvConfig)(size=self.c4_size, **c4, **keys),
             Dsv4KvConfig(size=self.c128_size, **c128, **keys),
-            Dsv4IndexConfig(size=32 * self.c128_size, **c4, debug=self.debug),
+            Dsv4IndexConfig(size=32 * self.c128_size, **c4 | index, debug=self.debug),
         )
 
 

@@ -57,7 +57,7 @@ PARTS = {
         "mem_cache.allocator.hisparse:DeepSeekV4HiSparseTokenToKVPoolAllocator",
         dsv4,
         obstacle=not_on_ascend,
-        members=(*SEGMENTS, "free_compressed"),
+        members=(*SEGMENTS, "free_compressed", "alloc_extend_swa_tail"),
         left_out=window_left_out,
     ),
 }

@@ -90,7 +90,7 @@ class Cache(Wrapper):
         if slots is None:
             slots = self.prefix_slots(match.last_device_node, match.device_prefix_len)
         hit = getattr(match, "full_kv_hit_length", len(slots))  # Only trees with a second side need the field.
-        return MatchResult(slots, *(getattr(match, name) for name in MatchResult._fields[1:-1]), hit)
+        return MatchResult._make([slots, *(getattr(match, name) for name in MatchResult._fields[1:-1]), hit])
 
     def prefix_slots(self, node: Any, length: int) -> Tensor:
         if length == 0:
@@ -240,7 +240,8 @@ def cache(
 
 def policies(sglang: Installation) -> list[str]:
     """The eviction policies that this SGLang knows by name."""
-    known, strategy = [], "mem_cache.utils:get_eviction_strategy"
+    known: list[str] = []
+    strategy = "mem_cache.utils:get_eviction_strategy"
     for name in ALL_POLICIES if sglang.has(strategy) else ():
         try:
             sglang.find(strategy)(name)

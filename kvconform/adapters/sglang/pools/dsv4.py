@@ -6,16 +6,18 @@ import torch
 
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.limits import fp8_obstacle, refuse
-from kvconform.adapters.sglang.part import Part, accepted, not_on_ascend
+from kvconform.adapters.sglang.part import Part, accepted, not_on_ascend, takes
 from kvconform.adapters.sglang.pools.dsa import check_index_layout
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config, PagesConfig
 from kvconform.engine.errors import UnsupportedError
 
+_MODULE = "mem_cache.deepseek_v4_memory_pool"
 _WIDTHS = {"qk_nope_head_dim": 448, "qk_rope_head_dim": 64}
 _FUSED_WRITES = ["set_key_buffer_fused", "set_swa_key_buffer_radix_fused", "set_extra_key_buffer_fused"]
 _WRITES = [*_FUSED_WRITES, "set_key_buffer", "set_swa_key_buffer", "set_extra_key_buffer", "set_index_k_scale_buffer"]
 _RENAMED = {
     "get_swa_key_buffer": "get_swa_key_buffer_radix",
+    "set_swa_key_buffer": "set_swa_key_buffer_radix",
     "get_c128_state_buf_infos": "get_request_state_buf_infos",
     "clear_c128_req_state": "clear_request_scoped_state",
 }
@@ -88,14 +90,17 @@ def whole(sglang: Installation, cls: Any, config: Dsv4Config, create: object) ->
 
 
 def _left_out(sglang: Installation) -> list[str]:
-    """The fused writes are compiled for a GPU."""
-    return _FUSED_WRITES * (sglang.device.type != "cuda")
+    """The fused writes are compiled for a GPU. 0.5.14 reads one index sequence at a time, and has no ring per row."""
+    pool, left_out = sglang.find(f"{_MODULE}:DeepSeekV4TokenToKVPool"), _FUSED_WRITES * (sglang.device.type != "cuda")
+    if takes(pool.get_index_k_scale_buffer, "seq_len"):
+        left_out += ["get_index_k_scale_buffer", "layer_waits"]
+    if not any(hasattr(pool, name) for name in ("clear_c128_req_state", _RENAMED["clear_c128_req_state"])):
+        left_out += ["clear_c128_req_state", "get_c128_state_buf_infos", "get_state_buf_infos"]
+    return left_out
 
 
 PARTS = {
-    config.component: Part(
-        f"mem_cache.deepseek_v4_memory_pool:{name}", build, obstacle=not_on_ascend, left_out=_left_out
-    )
+    config.component: Part(f"{_MODULE}:{name}", build, obstacle=not_on_ascend, left_out=_left_out)
     for config, name, build in (
         (Dsv4KvConfig, "DeepSeekV4SingleKVPool", keys),
         (HiSparseC4Config, "HiSparseC4DevicePool", keys),

@@ -21,7 +21,7 @@ class _HybridTable(Table):
 
     def alloc(self, reqs: Sequence[Any]) -> Any:
         if (state := getattr(self.wrapped, "state", None)) is None:
-            return super().alloc(reqs)
+            return self._with_last_places(super().alloc(reqs), reqs)
         if not reqs:
             return []
         try:
@@ -37,6 +37,15 @@ class _HybridTable(Table):
         else:
             state.release(self.wrapped, as_request(req), mamba_ping_pong_track_buffer_to_keep)
         req.kv.mamba_needs_clear = needs_clear
+        self._with_last_places(None, [req])
+
+    def _with_last_places(self, result: Any, reqs: Sequence[Any]) -> Any:
+        """Before 0.5.18 a request has no `mamba_last_track_idx`, and the table works that place out when asked."""
+        keep = getattr(self._sglang.find(_STOCK), "get_mamba_ping_pong_keep_idx", None)
+        for req in map(as_request, reqs) if keep and "mamba_last_track_idx" not in keep.__code__.co_names else ():
+            has_tracks = req.mamba_ping_pong_track_buffer is not None
+            req.mamba_last_track_idx = self.get_mamba_ping_pong_keep_idx(req) if has_tracks else None
+        return result
 
     def set_mamba_ping_pong_slot(self, req: MambaRequest, idx: int, value: int | Tensor) -> None:
         self.wrapped.set_mamba_ping_pong_slot(as_request(req), idx, value)

@@ -71,7 +71,7 @@ class _Storage:
         self._store, self._scope = store, scope
         self.register_mem_pool_host = self.register_mem_host_pool_v2 = lambda *_: None
         self.on_host_pools_registered = self.consumes_kv_hints = lambda: False
-        self.publishes_kv_events = False
+        self.publishes_kv_events = self.requires_rank_local_backup = False
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         return self._store.batch_exists(self._scope, keys)
