@@ -99,6 +99,16 @@ def _parser() -> argparse.ArgumentParser:
     backends = command("backends", "List the backends, and whether each can run here")
     backends.add_argument("--device", help=DEVICE_HELP)
 
+    check = command(
+        "check-release",
+        "List how the installed SGLang differs from the nearest known release",
+        "Exit 0: each difference is explained. 1: one is not. 2: SGLang cannot be run.",
+    )
+    add = check.add_argument
+    add("--device", help=DEVICE_HELP)
+    add("--level", type=str.lower, choices=("smoke", "standard", "deep"), default="smoke", help="default: smoke")
+    add("--report", type=Path, metavar="DIR", help="keeps the report of its run there")
+
     workload = command(
         "workload", "Run a Mooncake-format file through the scheduler", "Exit 0: done. 1: a difference. 2: bad input."
     )
@@ -109,7 +119,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--block-size", type=int, metavar="TOKENS", help="what one hash id stands for (default: what the file implies)")
     add("--page-size", type=int, default=64, metavar="SLOTS", help="a power of two (default: 64)")
     add("--pool-size", type=int, default=1 << 20, metavar="SLOTS", help="default: 1048576")
-    add("--policy", type=str.lower, default="lru", help="lru (the default), mru, fifo, filo, lfu, priority or slru")
+    add(
+        "--policy",
+        type=str.lower,
+        default="lru",
+        help="lru (the default), mru, fifo, filo, lfu, priority, slru, tlru, joint_lru or state_cost",
+    )
     add("--limit", type=int, metavar="N", help="only the first N requests (default: all, or 500 synthetic ones)")
     add("--seed", type=int, default=0, help="seeds the synthetic workload (default: 0)")
     add("--check", action="store_true", help="runs in lockstep with the reference")

@@ -1,4 +1,5 @@
 # Sourced by scripts that need SGLang. Activates a venv that has release $SGLANG_VERSION, and first builds it.
+# The value `newest` takes the latest release at the time when the venv is built.
 # SGLang needs torchvision, and so another torch than the project's venv has.
 # KVCONFORM_SGLANG_VENV names a venv that is ready. It is used as it is.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -12,7 +13,7 @@ if [[ -z ${KVCONFORM_SGLANG_VENV:-} ]] && ! recipe | cmp -s - "$venv/recipe"; th
     pip=("$venv/bin/pip" install --quiet --disable-pip-version-check)
     "${pip[@]}" --requirement "$root/scripts/sglang-requirements.txt" --editable "$root[triton]"
     # Its own list has GPU kernels and pins that its memory layer does not need.
-    "${pip[@]}" --no-deps "sglang==$SGLANG_VERSION"
+    "${pip[@]}" --no-deps --upgrade "sglang$([[ $SGLANG_VERSION == newest ]] || echo "==$SGLANG_VERSION")"
     recipe >"$venv/recipe"
 fi
 export PATH="$venv/bin:$PATH"

@@ -222,6 +222,19 @@ def _swa_stories() -> Iterator[Case]:
         size=3,
         size_swa=3,
     )
+    for rule, free_in_the_group in (("held", 0), ("at_once", 1)):
+        yield _SWA.story(
+            f"window-pages-in-a-group-{rule.replace('_', '-')}",
+            step(op.Alloc(1), [1]),
+            step(op.GroupBegin()),
+            step(op.FreeSwa([1]), swa_available_size=free_in_the_group),
+            step(op.GroupEnd(), swa_available_size=1),
+            level="standard",
+            page_size=1,
+            peer_rule=rule,
+            size=1,
+            size_swa=1,
+        )
     yield _SWA.story(
         "a-peer-changes-hands",
         step(op.Alloc(2), [1, 2]),

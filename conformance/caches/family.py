@@ -101,6 +101,9 @@ _OF_A_TREE = {
     **{f"page{size}-long": Variant("deep", 300, page_size=size, is_eagle=size in (2, 256)) for size in (1, 2, 16, 256)},
 }
 _POLICIES = {f"{name}-long": Variant("deep", 300, page_size=4, eviction_policy=name) for name in EVICTION_POLICIES}
+_TLRU = {"tlru": Variant("standard", 60, page_size=2, eviction_policy="tlru", tlru_threshold=6)}
+_JOINT_LRU = {"joint_lru": Variant("standard", 30, page_size=2, eviction_policy="joint_lru")}
+_STATE_COST = {"state_cost": Variant("standard", 60, page_size=1, eviction_policy="state_cost")}
 OPTIONS = Options(8, page_size=(1, 4))
 LARGE = past_16_bits(8, page_size=16, taken=SLOT_16)
 _SEARCHED: dict[str, dict[str, Any]] = {
@@ -112,9 +115,9 @@ FAMILY = Family(
     [RADIX, SWA_RADIX, MAMBA_RADIX, CHUNK],
     [stories.cases, illegal.cases],
     [
-        Traffic(RADIX, draw, _OF_A_TREE | _POLICIES, _USUAL, options=OPTIONS, large=LARGE),
-        Traffic(SWA_RADIX, draw, _OF_A_TREE, _USUAL, options=OPTIONS, large=LARGE),
-        Traffic(MAMBA_RADIX, draw, _OF_A_TREE, _USUAL, options=OPTIONS, large=LARGE),
+        Traffic(RADIX, draw, _OF_A_TREE | _POLICIES | _TLRU, _USUAL, options=OPTIONS, large=LARGE),
+        Traffic(SWA_RADIX, draw, _OF_A_TREE | _JOINT_LRU, _USUAL, options=OPTIONS, large=LARGE),
+        Traffic(MAMBA_RADIX, draw, _OF_A_TREE | _STATE_COST, _USUAL, options=OPTIONS, large=LARGE),
         Traffic(CHUNK, draw, {"page4": _USUAL}, _USUAL, options=Options(2, page_size=(1, 4)), large=LARGE),
     ],
     [

@@ -64,6 +64,6 @@ def _recorded_cases(component: Component) -> Iterator[Case]:
     for number, path in enumerate(sorted((TRACES / component.name).glob("*.jsonl.gz"))):
         yield Case(
             f"{component.name}/trace/{path.name.partition('.')[0]}",
-            component.trace_level(number),
+            "standard" if path.name.startswith("sglang-option-") else component.trace_level(number),
             lambda _, path=path: read_trace(path, {component.name: component}),  # type: ignore[misc]
         )

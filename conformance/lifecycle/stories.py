@@ -162,6 +162,20 @@ def _window_stories() -> Iterator[Case]:
             dead_side_rule=rule,
             **window,
         )
+    for rule, first, second in (("always", 2, 4), ("when_due", 0, 4), ("whole_pages", 0, 2)):
+        yield story(
+            f"slide-{rule.replace('_', '-')}",
+            *prefilled("b", [1, 2]),
+            step(op.Release("b")),
+            *admitted("a", span(1, 8), [2, 3]),
+            step(op.Extend(["a"], [8], [None])),
+            step(op.Slide("a", 3), requests=lengths(2, 8, 8, swa_evicted=first)),
+            step(op.Slide("a", 7), requests=lengths(2, 8, 8, swa_evicted=second)),
+            page_size=2,
+            size_swa=16,
+            sliding_window_size=3,
+            slide_rule=rule,
+        )
     yield story(
         "a-backup-has-the-window-that-was-left",
         *prefilled("a", span(1, 7), 8),

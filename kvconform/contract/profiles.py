@@ -46,6 +46,7 @@ LATER_OPTIONS = {
     "chain_rule": "tokens",
     "host_lock_rule": "lower_half",
     "refill_rule": "drop",
+    "write_rule": "by_node",
 }
 """A port gets these options from its profile alone, whatever `follows_options` says. Each has its default here."""
 
@@ -68,7 +69,7 @@ _NEWER = {
         "branch_rule": "cut",
         "chain_rule": "namespace",
     },
-    "0.5.21": {"slide_rule": "when_due", "spare_page_rule": "model_page_for_keys"},
+    "0.5.21": {"slide_rule": "when_due", "spare_page_rule": "model_page_for_keys", "write_rule": "one_entry"},
     "0.5.22": {
         "hit_rule": "once",
         "checkpoint_rule": "checkpoint",

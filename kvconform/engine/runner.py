@@ -85,13 +85,15 @@ def run(scenario: Scenario, reference: Backend, candidate: Backend | None, witne
     return outcome
 
 
-def with_results(failed: Run, reference: Backend) -> Run:
-    """Of a run whose calls are known but not their results, as after a crash. The reference makes them again."""
+def with_results(failed: Run, reference: Backend, every_state: bool = False) -> Run:
+    """Makes the calls of a run again on `reference`, for their results and the observations after the last or each."""
     if failed.scenario.order == "any":
         return failed
     session = _Session(again := Run(replace(failed.scenario, steering=None)), reference, None, None)
     for call in failed.calls:
         session.perform(call)
+        if every_state:
+            again.calls[-1] = replace(again.calls[-1], state=session.state)
     return replace(failed, calls=[*again.calls[:-1], replace(again.calls[-1], state=session.state)])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kvconform.contract.caches import EvictParams, EvictResult, InsertParams
+from kvconform.contract.caches import EvictParams, EvictResult, InsertParams, InsertResult
 from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import Background, InitLoadBackParams, Job, Ranks
 from kvconform.optimized.caches.base import Lock
@@ -47,6 +47,13 @@ class HostTier(TierTree):
             self._set_pages(node, self._pages(params.value, node.start, node.end))
             self._update_settled(node)
 
+    def insert(self, params: InsertParams) -> InsertResult:
+        self._writes_of_insert = 0
+        inserted = super().insert(params)
+        if self._writes_of_insert > 1 and self.config.write_rule == "one_entry":
+            self._queues["writes"].join_last(self._writes_of_insert)
+        return inserted
+
     def _count_hit(self, node: Any, params: InsertParams) -> None:
         counted = not self._write_back and self._is_hit(node, params)
         node.hits += counted
@@ -64,6 +71,7 @@ class HostTier(TierTree):
             missing.append(node)
             node = node.parent
         while missing and (job := self._start_write(node := missing.pop())):
+            self._writes_of_insert += 1
             self._queues["writes"].put(job, partial(self._written, node, node.start, self.inc_lock_ref(node)))
 
     def _start_write(self, node: TierNode) -> Job[None] | None:

@@ -50,6 +50,18 @@ class Queue:
     def put(self, job: Job[Any] | None, handler: Callable[[], None]) -> None:
         self._running.append((job, handler))
 
+    def join_last(self, count: int) -> None:
+        """Makes one entry of the last `count` that were put since the latest poll."""
+        entries = [self._running.pop() for _ in range(count)][::-1]
+
+        def handle_all() -> None:
+            for job, handler in entries:
+                if job is not None:
+                    job.result()
+                handler()
+
+        self.put(entries[-1][0], handle_all)
+
     def poll(self) -> int:
         while self._running and ((job := self._running[0][0]) is None or job.done()):
             self._finished.append(self._running.popleft())

@@ -88,7 +88,7 @@ class HiSparseDsv4Allocator(HiSparseBase):
 
 
 class PageStartDsv4Allocator(HiSparseDsv4Allocator):
-    """The allocator of SGLang 1.0, where `free_rule` is "page_start". Here `free_full` frees device pages too."""
+    """The allocator whose `free_rule` is "page_start". Here `free_full` frees device pages too."""
 
     def clear(self) -> None:
         """Frees every page of all three pools, and drops an open group. Rules: allocator.clear."""

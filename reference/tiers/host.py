@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, MatchResult, NodeInfo
+from kvconform.contract.caches import EvictParams, InsertParams, InsertResult, MatchPrefixParams, MatchResult, NodeInfo
 from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import Background, InitLoadBackParams, Ranks, TieredNodeInfo
 from kvconform.contract.tiers.configs import TieredConfig
@@ -125,6 +125,15 @@ class HostTier(RadixCache):
             self._update_settled(node)
 
     # Copies to the host
+
+    def insert(self, params: InsertParams) -> InsertResult:
+        """Under "one_entry", the copies that its hits start share an entry. Rules: cache.insert, tiers.write."""
+        first = len(self.queues["writes"])
+        inserted = super().insert(params)
+        if self.config.write_rule == "one_entry" and (entries := self.queues["writes"][first:]):
+            jobs = [job for entry in entries for job in entry.jobs]
+            self.queues["writes"][first:] = [Entry(lambda: [entry.handle() for entry in entries], jobs)]
+        return inserted
 
     def _count_hit(self, node: Any, params: InsertParams) -> None:
         """Counts a hit. At the policy's threshold it copies the node to the host, after its ancestors.

@@ -23,6 +23,9 @@ OPTIONS = {
 ChainRule = Literal["tokens", "namespace"]
 """Whether the chain of page digests starts from nothing, or from a digest of `extra_key` and `cache_salt`."""
 
+WriteRule = Literal["by_node", "one_entry"]
+"""Whether each copy that an insert starts has its own entry in the queue `writes`, or all have one."""
+
 RefillRule = Literal["drop", "refill"]
 """What write-through does with prefetched pages that meet a node with no host copy: drops them, or gives it one."""
 
@@ -48,6 +51,7 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
     stop_rule: str | None = None
     chain_rule: ChainRule | None = None
     refill_rule: RefillRule | None = None
+    write_rule: WriteRule | None = None
     dtype: DtypeName = "float16"
     layer_num: int = 2
     start_layer: int = 0
@@ -69,6 +73,7 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
 
     def options(self) -> tuple[str, ...]:
         names = ["selective_rule"] if self.write_policy == "write_through_selective" else []
+        names += ["write_rule"] if self.write_policy != "write_back" else []
         if self.storage:
             names += ["store_rule", "prefetch_rule", "stop_rule", "chain_rule", "refill_rule"]
             names += ["timeout_rule"] if self.prefetch_policy == "timeout" else []

@@ -47,6 +47,10 @@ class _HybridTable(Table):
             req.mamba_last_track_idx = self.get_mamba_ping_pong_keep_idx(req) if has_tracks else None
         return result
 
+    def translate_mamba_indices(self, slots: Tensor) -> Any:
+        """In 0.5.14 a slot has one number only, so there is no such method."""
+        return getattr(self.wrapped, "translate_mamba_indices", lambda same: same)(slots)
+
     def set_mamba_ping_pong_slot(self, req: MambaRequest, idx: int, value: int | Tensor) -> None:
         self.wrapped.set_mamba_ping_pong_slot(as_request(req), idx, value)
 

@@ -121,7 +121,7 @@ class TieredCache(Cache):
         return node
 
     def insert(self, params: InsertParams) -> Any:
-        """From 1.0.1 on, an insert only queues its copies to the host. The scheduler starts them in the same step."""
+        """From 0.5.21 on, an insert only queues its copies to the host. The scheduler starts them in the same step."""
         inserted = super().insert(params)
         if hasattr(self.wrapped, "flush_pending_backups"):
             self.wrapped.flush_pending_backups()
@@ -141,11 +141,15 @@ class TieredCache(Cache):
             self.wrapped.finish(self._handle(req_id), self._records.CacheRequestOutcome.ABORT)
 
     def check_hicache_events(self) -> None:
+        """A poll's first vote is on the lengths of the queues. In any later one, the other rank agrees."""
+
         def agree(lengths: Tensor, operation: Any) -> None:
+            if vote.call_count > 1:
+                return
             agreed = self._ranks.minimum(dict(zip(self.queue_lengths(), lengths.tolist(), strict=False)))
             lengths[: len(agreed)] = torch.tensor(list(agreed.values()))
 
-        with mock.patch.object(self.wrapped, "_all_reduce", agree):
+        with mock.patch.object(self.wrapped, "_all_reduce", side_effect=agree) as vote:
             self.wrapped.check_hicache_events()
 
     def prefetch_from_storage(
