@@ -5,10 +5,14 @@ from pathlib import Path
 
 from kvconform import contract
 from kvconform.conformance.catalog import COMPONENTS, RULES
-from scripts import rules_page
+from scripts import defects_page, rules_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_page_of_defects_is_current():
+    assert defects_page.PATH.read_text() == defects_page.page(), "run python -m scripts.defects_page"
 
 
 def test_the_rules_page_is_current_and_has_every_rule():

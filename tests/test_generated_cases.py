@@ -9,6 +9,7 @@ import torch
 
 from kvconform.backends import load_backend, with_kernels
 from kvconform.conformance.catalog import COMPONENTS, all_cases
+from kvconform.contract.caches.configs import ALL_POLICIES
 from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.plan import plan
 from kvconform.engine.runner import run
@@ -94,7 +95,7 @@ def test_each_allocator_table_and_tree_is_searched():
             "lifecycle",
             {
                 "cache": ("radix", "chunk"),
-                "eviction_policy": ("lru", "mru", "fifo", "filo", "lfu", "priority", "slru"),
+                "eviction_policy": ALL_POLICIES,
                 "speculative": (False, True),
                 "is_eagle": (False, True),
                 "lazy_compaction": (False, True),

@@ -1,6 +1,7 @@
 """The SGLang adapter, on fake modules. scripts/sglang runs it on the real ones."""
 
 import importlib.util
+import json
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ from packaging.version import Version
 from kvconform.adapters.sglang.part import accepted
 from kvconform.adapters.sglang.releases import nearest_profile
 from kvconform.backends import OPTIMIZED, load_backend
+from kvconform.commands.check_release import SIGNATURES, changed_signatures
 from kvconform.conformance.catalog import all_cases
 from kvconform.contract import BackendUnavailableError, MhaConfig, PagedConfig
 from kvconform.engine.errors import UnsupportedError
@@ -228,14 +230,59 @@ def test_the_profile_follows_the_version_and_the_class(install):
 
 
 def test_an_unknown_version_gets_a_warning(install):
-    backend = install("0.5.18.post1")
+    backend = install("0.5.24+fork")
+    assert backend.profile == "sglang-0.5.23"
+    assert "SGLang 0.5.24+fork is unknown" in backend.warnings[0]
+
+
+def test_an_older_release_gets_one_message(install):
+    with pytest.raises(BackendUnavailableError, match=r"0\.5\.13 is older than 0\.5\.14"):
+        install("0.5.13")
+
+
+def paged_module(cls):
+    return {".srt.mem_cache.allocator": {"PagedTokenToKVPoolAllocator": cls}}
+
+
+def test_a_probe_finds_the_option_of_a_fork_and_warns(install):
+    class Fork(Stock):
+        __module__ = Stock.__module__
+
+        def __init__(self, size, page_size, dtype, device, kvcache, need_sort):
+            config = PagedConfig(size=size, page_size=page_size, need_sort=need_sort, merge_rule="exact")
+            PagedAllocator.__init__(self, config)
+
+    backend = install(more=paged_module(Fork))
+    assert backend.profile == "sglang-0.5.19,merge_rule=exact"
+    assert backend.warnings == ["SGLang's merge_rule is exact, where sglang-0.5.19 has tokens"]
+
+
+def test_a_probe_cannot_excuse_a_bug(install):
+    class Shifted(Stock):
+        def extend(self, batch):
+            return super().extend(batch) + 1
+
+    backend = install(more=paged_module(Shifted))
     assert backend.profile == "sglang-0.5.19"
-    assert "SGLang 0.5.18.post1 is unknown" in backend.warnings[0]
+    assert "follows no known value of merge_rule" in backend.warnings[0]
+    assert failure_of(backend).rule.id == "allocator.extend"
+
+
+def test_changed_signatures_are_held_against_the_release():
+    known = json.loads(SIGNATURES.read_text())
+    same = {name: form for name, forms in known.items() for form, releases in forms.items() if "1.0.1" in releases}
+    assert list(changed_signatures(same, "sglang-1.0.1")) == []
+    del same["ReqToTokenPool.clear"]
+    assert list(changed_signatures(same | {"ReqToTokenPool.free": "req, now?", "A.b": "c"}, "sglang-1.0.1")) == [
+        "A.b(c) is new",
+        "ReqToTokenPool.clear is gone",
+        "ReqToTokenPool.free(req) is now (req, now?)",
+    ]
 
 
 @pytest.mark.parametrize(
     ("version", "nearest"),
-    [("0.4.9", "0.5.0rc1"), ("0.5.21", "0.5.19"), ("0.6.0", "0.5.23"), ("1.0.0", "1.0.1"), ("2.3", "1.0.1")],
+    [("0.5.15.post1", "0.5.15"), ("0.5.21", "0.5.21"), ("0.6.0", "0.5.23"), ("1.0.0", "1.0.1"), ("2.3", "1.0.1")],
 )
 def test_the_nearest_profile(version, nearest):
     assert nearest_profile(Version(version)) == f"sglang-{nearest}"

@@ -42,6 +42,13 @@ STORIES: dict[str, Story] = {
         config(write_policy="write_through_selective", selective_rule="three_hits"),
         [*put(A, 4), *put(A, 16, host_available_size=32), *put(A, 16, host_available_size=20)],
     ),
+    **{
+        f"two-copies-of-one-insert-{rule.replace('_', '-')}": (
+            config(write_policy="write_through_selective", selective_rule="two_hits", write_rule=rule),
+            [*put(A, 4), match(A[:4], run(4, 4), 0), *put(A, 16, queues={"writes": entries, "loads": 0}), poll()],
+        )
+        for rule, entries in (("by_node", 2), ("one_entry", 1))
+    },
     "an-ancestor-with-no-room-holds-back-its-child": (
         config(host_size=8),
         [*put(A, 4, host_available_size=8), *put(A + B[:4], 16, host_available_size=8, evictable_size=16)],
