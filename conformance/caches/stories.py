@@ -33,6 +33,18 @@ def cases() -> Iterator[Case]:
     yield from _eviction_stories()
     yield from _window_stories()
     yield from _state_stories()
+    for rule, order in (("segment", [8, 9, 6, 7]), ("sorted", [6, 7, 8, 9])):
+        yield _RADIX.story(
+            f"duplicates-{rule}",
+            *_put([1, 2, 3, 4], [2, 3, 4, 5]),
+            step(op.Alloc(4), [6, 7, 8, 9]),
+            step(op.Insert([1, 2, 3, 4], [8, 9, 6, 7])),
+            step(op.Alloc(4), order),
+            level="standard",
+            size=8,
+            page_size=2,
+            duplicate_rule=rule,
+        )
     steps = [
         step(op.Alloc(4), [2, 3, 4, 5]),
         step(op.Insert([1, 2, 3, 4], [2, 3, 4, 5]), {"prefix_len": 0}, tree=[], evictable_size=0),

@@ -16,7 +16,7 @@ from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import BackendUnavailableError
 from kvconform.devices import default_device, open_device
 from kvconform.fixtures import TRACES
-from kvconform.verdict.model import FAILURES, Result, read_report
+from kvconform.verdict.model import FAILURES, Result, read_report, report_file
 
 SIGNATURES = TRACES.parent / "sglang-signatures.json"
 """For each method that the suite calls, its lists of parameters, each with the releases that have it."""
@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> int:
         if done.returncode not in (0, 1):
             print(f"kvconform: the run did not finish:\n{done.stdout}{done.stderr}", file=sys.stderr)
             return 2
-        made = read_report(report)
+        made = read_report(report_file(report))
     results = made.backends[0].results
     _show("Known defects that are fixed", (each.defect for each in results if each.defect and each.outcome == "passed"))
     _show(f"Differences that nothing explains, at the {options.level} level", [*_unexplained(results), *made.problems])

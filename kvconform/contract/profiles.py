@@ -41,6 +41,7 @@ LATER_OPTIONS = {
     "state_rule": "every_chunk",
     "checkpoint_rule": "two_calls",
     "prompt_rule": "whole",
+    "duplicate_rule": "segment",
     "branch_rule": "ignored",
     "slide_rule": "always",
     "chain_rule": "tokens",
@@ -53,7 +54,7 @@ LATER_OPTIONS = {
 _OLDER = {
     "0.5.18": {},
     "0.5.17": {"peer_rule": "at_once", "row_rule": "front"},
-    "0.5.16": {},
+    "0.5.16": {"duplicate_rule": "sorted"},
     "0.5.15": {},
     "0.5.14": {"c128_slot_rule": "tables", "write_pad_rule": "four_on_device"},
 }

@@ -168,7 +168,7 @@ class Checker:
         assert failed.failure is not None
         if self._upstream.waives and (defect := self._upstream.cause_of(failed)):
             return waiver_of(defect, case)
-        message = "\n".join(describe_failure(failed, case, self.facts)) if self._waivers else ""
+        message = "\n".join(self._lines(failed, case)) if self._waivers else ""
         return next((each for each in self._waivers if each.waives(case, failed.failure.rule.id, message)), None)
 
     def _cost_behind(self, waived: Run, outcome: Outcome, case: str) -> Run | None:
@@ -193,13 +193,18 @@ class Checker:
 
     def _describe(self, result: Result, failed: Run, waiver: Waiver | None, shrunk_from: int | None = None) -> None:
         assert failed.failure is not None
-        lines = describe_failure(failed, f"{result.case}, seed {self._options.seed}", self.facts, shrunk_from)
+        lines = self._lines(failed, f"{result.case}, seed {self._options.seed}", shrunk_from)
         if defect := self._upstream.cause_of(failed):
             result.defect = defect.id
-            lines.append(f"known    a defect of {defect.owner}'s own: {defect.summary} See {defect.link}")
         describe(result, failed.failure, [f"waived   {waiver.reason}", *lines] if waiver else lines)
         if waiver:
             result.outcome = "waived"
+
+    def _lines(self, failed: Run, case: str, shrunk_from: int | None = None) -> list[str]:
+        lines = describe_failure(failed, case, self.facts, shrunk_from)
+        if defect := self._upstream.cause_of(failed):
+            lines.append(f"known    a defect of {defect.owner}'s own: {defect.summary} See {defect.link}")
+        return lines
 
     def _shrink_seconds(self, key: str) -> float:
         self._causes[key] += 1

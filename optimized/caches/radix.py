@@ -70,7 +70,9 @@ class RadixCache(Tree):
     def _insert_over(self, node: Node, params: InsertParams) -> None:
         """Frees the caller's own slots for a node that the key runs through, as they are duplicates."""
         start = max(node.start, params.prev_prefix_len)
-        if start < node.end:
+        if start < node.end and self.config.duplicate_rule == "sorted":
+            self.token_to_kv_pool_allocator.free(params.value[start : node.end])
+        elif start < node.end:
             self.token_to_kv_pool_allocator.free_segment(params.value[start : node.end], start_pos=0)
 
     def _count_hit(self, node: Node, params: InsertParams) -> None:

@@ -173,7 +173,10 @@ class RadixCache(TreeCache):
         Rules: cache.insert, cache.free-order.
         """
         if duplicates := row[max(node.start, params.prev_prefix_len) : node.end]:
-            self.token_to_kv_pool_allocator.free_segment(as_tensor(duplicates), start_pos=0)
+            if self.config.duplicate_rule == "sorted":
+                self.token_to_kv_pool_allocator.free(as_tensor(duplicates))
+            else:
+                self.token_to_kv_pool_allocator.free_segment(as_tensor(duplicates), start_pos=0)
 
     def _count_hit(self, node: Node, params: InsertParams) -> None:
         node.hits += self._is_hit(node, params)

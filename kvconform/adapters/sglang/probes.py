@@ -119,6 +119,14 @@ def _node_frees(backend: Backend) -> Any:
     return allocator.alloc(4).tolist()
 
 
+def _duplicates(backend: Backend) -> Any:
+    cache = backend.create(RadixConfig(size=8, page_size=2))
+    allocator = cache.token_to_kv_pool_allocator
+    _insert(cache, 1, 2, 3, 4)
+    cache.insert(InsertParams(RadixKey([1, 2, 3, 4]), torch.cat([allocator.alloc(2), allocator.alloc(2)][::-1])))
+    return allocator.alloc(4).tolist()
+
+
 def _hits(backend: Backend) -> Any:
     cache = backend.create(RadixConfig(size=2, page_size=1, eviction_policy="lfu"))
     _insert(cache, 1)
@@ -220,6 +228,7 @@ PROBES: dict[str, Probe] = {
     "track_rule": _tracking_slots,
     "spare_page_rule": _spare_page,
     "node_free_rule": _node_frees,
+    "duplicate_rule": _duplicates,
     "hit_rule": _hits,
     "split_rule": _split,
     "state_rule": _states_on_a_path,

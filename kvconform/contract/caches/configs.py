@@ -28,6 +28,9 @@ NodeFreeRule = Literal["sorted", "row_order"]
 With "row_order" the allocator's `free_rule` is "page_start".
 """
 
+DuplicateRule = Literal["segment", "sorted"]
+"""How a plain tree frees the caller's slots for tokens that it already has: as a segment, or with `free`."""
+
 SplitRule = Literal["newest", "in_place"]
 """Whether a split makes a node's window slots or state the last to be evicted, or leaves them their place."""
 
@@ -100,6 +103,7 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
     state_rule: StateRule | None = None
     checkpoint_rule: CheckpointRule | None = None
     prompt_rule: PromptRule | None = None
+    duplicate_rule: DuplicateRule | None = None
     branch_rule: BranchRule | None = None
     slide_rule: SlideRule | None = None
     host_lock_rule: HostLockRule | None = None
@@ -125,7 +129,7 @@ class CacheConfig(ExtendingConfig, frozen=True, kw_only=True):
         elif self.mamba_size is not None:
             names += ["split_rule", "lock_rule", "budget_rule", "state_rule"]
         else:
-            names += ["prompt_rule"]
+            names += ["prompt_rule", "duplicate_rule"]
         return tuple(names)
 
     def has_checkpoints(self) -> bool:

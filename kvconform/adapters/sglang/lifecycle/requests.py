@@ -1,6 +1,6 @@
 """SGLang's `Req` with the contract's fields, wherever a release keeps them."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -27,11 +27,10 @@ class Request(View):
     def prefix_indices(self) -> Tensor:
         """From 0.5.22 on a request has only the length. The slots are in its row, or before it has one in the tree."""
         req, row = self.wrapped, self.kv.req_pool_idx
-        slots: Tensor
         if hasattr(req, "prefix_indices"):
             slots = req.prefix_indices
         elif row is None:
             slots = self._cache.prefix_slots(req.last_node, req.prefix_len)
         else:
             slots = self._cache.req_to_token_pool.req_to_token[row, : req.prefix_len].long()
-        return slots
+        return cast(Tensor, slots)

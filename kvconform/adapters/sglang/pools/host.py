@@ -148,10 +148,10 @@ def host_pool(
     pinned = _has_transfers(sglang) if is_stock else sglang.device.type != "cpu"
     try:
         pool = cls(rows, ratio, 0, config.page_size, config.layout, pin_memory=pinned, **facts)
-    except ValueError as error:
+    except (ValueError, AssertionError) as error:  # It keeps a reserve, and 0.5.14 needs more slots than the device.
         if "host memory" not in str(error):
             raise
-        raise UnsupportedError(f"SGLang keeps a reserve of host memory: {error}") from error
+        raise UnsupportedError(f"SGLang refuses this amount of host memory: {error}") from error
     for name in ("kv_buffer", "k_buffer", "v_buffer"):
         if isinstance(buffer := getattr(pool, name, None), Tensor):
             buffer.zero_()  # SGLang leaves pinned memory unset.

@@ -167,7 +167,10 @@ class TieredCache(Cache):
 
     def check_prefetch_progress(self, req_id: str) -> Any:
         waits = self.prefetch_stop_policy == "timeout" and self._handle(req_id) in self.ongoing_prefetch
-        if waits and self._clock() and hasattr(self.wrapped, "_vote_prefetch_deadlines"):
+        has_timers = any(
+            hasattr(self.wrapped, name) for name in ("_vote_prefetch_deadlines", "_prefetch_deadline_expired")
+        )
+        if waits and self._clock() and has_timers:
             raise UnsupportedError("from 0.5.23 on, a prefetch's time runs from its first poll, which no profile has")
         with mock.patch.object(self._module, "time", mock.Mock(wraps=self._module.time, monotonic=self._clock)):
             return self.wrapped.check_prefetch_progress(self._handle(req_id))
