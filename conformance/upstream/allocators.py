@@ -8,9 +8,8 @@ import msgspec
 from kvconform.conformance.allocators.hisparse.operations import keys_of
 from kvconform.conformance.allocators.invariants import slots_of, spans_of
 from kvconform.conformance.allocators.mamba import ReserveEnd
-from kvconform.conformance.upstream.defect import FIRST, LAST, Defect, Moment, giving_up_inputs, with_arguments
+from kvconform.conformance.upstream.defect import FIRST, LAST, Defect, Moment, giving_up_inputs, turned_away
 from kvconform.engine.component import State
-from kvconform.engine.scenario import Call
 
 _FREES = ("free", "free_segment", "free_segments")
 _DSV4, _UNIFIED = "allocator.hisparse_dsv4", "allocator.unified_swa"
@@ -48,11 +47,6 @@ def _requests_lack_room(at: Moment) -> bool:
     for start, end in zip(starts, ends, strict=False):
         needed += max(-(-end // page) + -start // page, 0)
     return bool(needed * page > _room(at.state))
-
-
-def _with_no_call(call: Call) -> Call | None:
-    """A request whose extend is refused may be released with no row, so the lifecycle must learn of the refusal."""
-    return with_arguments(turned_away=True)(call) if call.operation.op == "extend" else None
 
 
 def _frees_device_pages(at: Moment) -> bool:
@@ -96,7 +90,7 @@ DEFECTS = [
         ["call.no-crash"],
         "an extend or a decode needs more pages than are free",
         _runs_past_the_free_list,
-        _with_no_call,
+        turned_away,
         is_certain=lambda at: _room(at.state) == 0,
     ),
     Defect(

@@ -62,6 +62,11 @@ def with_arguments(**fields: Any) -> Callable[[Call], Call]:
     return changed
 
 
+def turned_away(call: Call) -> Call | None:
+    """The case makes no call. But the requests of a refused extend may be released, so they learn of the refusal."""
+    return with_arguments(turned_away=True)(call) if call.operation.op == "extend" else None
+
+
 @dataclass(frozen=True)
 class Defect:
     id: str

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kvconform.conformance.upstream.defect import FIRST, LAST, Defect, Moment, giving_up_inputs
+from kvconform.conformance.upstream.defect import FIRST, LAST, Defect, Moment, giving_up_inputs, turned_away
 from kvconform.engine.scenario import Call
 
 _MHA, _MLA, _DSA = ["pool.mha", "pool.swa"], ["pool.mla", "pool.mla_indexed"], ["pool.dsa", "pool.hisparse_dsa"]
@@ -52,6 +52,13 @@ def _groups(at: Moment) -> torch.Tensor:
     """The sizes of the latent values of a packed write, by the groups that share a scale."""
     is_packed = at.named("set_mla_kv_buffer") and at.config.packed
     return (at.call.cache_k_nope.tensor().float().abs() if is_packed else torch.empty(0)).reshape(-1, _GROUP)
+
+
+def _extend_lacks_states(at: Moment) -> bool:
+    """It counts the tracking slots of each request with no row, and a state even if it has one from its match."""
+    config, new = at.config, [name for name in at.call.reqs if name not in at.state["requests"]]
+    tracks = config.enable_mamba_extra_buffer * (2 - config.enable_mamba_extra_buffer_lazy)
+    return bool(len(new) * (1 + tracks) > at.state["mamba_available_size"] + at.state.get("mamba_evictable_size", 0))
 
 
 def _lacks_states(at: Moment) -> bool:
@@ -163,10 +170,15 @@ DEFECTS = [
         "hybrid-table-asserts",
         "Without enough Mamba slots the hybrid table asserts, after it has taken rows.",
         (FIRST, "0.5.23"),
-        ["pool.hybrid_req_to_token"],
+        ["pool.hybrid_req_to_token", "lifecycle"],
         ["call.completes"],
         "a batch needs more Mamba slots than are free",
-        lambda at: at.named("alloc") and _lacks_states(at),
+        lambda at: (
+            _lacks_states(at)
+            if at.named("alloc")
+            else at.named("extend") and at.config.mamba_size and _extend_lacks_states(at)
+        ),
+        turned_away,
     ),
     Defect(
         "division-flips-nan",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvconform.adapters.sglang.tiers import probes as tiers
 from kvconform.contract import (
     Backend,
     Dsv4Config,
@@ -238,5 +239,9 @@ PROBES: dict[str, Probe] = {
     "slide_rule": _slide,
     "branch_rule": _branch,
     "dead_side_rule": _dead_side,
+    "write_rule": tiers.writes,
+    "chain_rule": tiers.chain,
+    "host_lock_rule": tiers.host_locks,
+    "refill_rule": tiers.refill,
 }
-"""Each runs with the values that the earlier ones have found. The options of the compressor and tiers have none."""
+"""Each runs with the values that the earlier ones have found. The other options come from the release."""

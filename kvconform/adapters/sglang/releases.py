@@ -8,6 +8,7 @@ from kvconform.adapters.sglang.caches import TREE
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.part import takes
 from kvconform.adapters.sglang.probes import PROBES, fitting_values
+from kvconform.adapters.sglang.tiers.probes import without_compiling
 from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.contract.profiles import ASCEND, RELEASES, VALUES, options_of, with_options
 
@@ -36,8 +37,10 @@ def with_found_options(sglang: Installation, stock: Backend) -> Backend:
         evict = getattr(sglang.find(TREE), "evict_for_alloc", None)
         found["evict_rule"] = "demand" if evict and takes(evict, "demand") else "shortfall"
         found["checkpoint_rule"] = "checkpoint" if hasattr(sglang.find(TREE), "checkpoint") else "two_calls"
+    own = options_of(release)
     for option in PROBES:
-        values, own = fitting_values(option, replace(stock, profile=with_options(release, found))), options_of(release)
+        with without_compiling(sglang):
+            values = fitting_values(option, replace(stock, profile=with_options(release, found)))
         if values == []:
             warnings.append(f"SGLang follows no known value of {option}, so its cases are held to {own[option]}")
         elif values:
