@@ -91,7 +91,9 @@ def _backend_lines(backend: BackendReport) -> Iterator[str]:
         launches.update(result.launches)
         counts_of_device.update(result.device_counts)
     if counts_of_device:
-        yield "  the simulated device counted " + ", ".join(f"{n} {kind}" for kind, n in counts_of_device.items())
+        yield "  the simulated device counted " + ", ".join(
+            f"{counts_of_device[kind]} {kind}" for kind in ("waits", "launches", "uploads")
+        )
     if launches:
         yield f"  {launches.total()} kernels launched: " + ", ".join(f"{k} {n}" for k, n in sorted(launches.items()))
     if inexact := sum(result.inexact_steps for result in backend.results):

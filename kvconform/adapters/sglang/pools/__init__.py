@@ -59,7 +59,8 @@ def limit_mla(sglang: Installation, pool: Any) -> None:
     """Makes the calls unsupported that SGLang's MLA pools cannot take on this device."""
     casts = ("set_kv_buffer", "set_mla_kv_buffer", "get_mla_kv_buffer", "set_index_k_buffer")
     limit_fp8(sglang, pool, (*casts, "set_index_k_scale_buffer"))
-    if not takes(sglang.find(_MLA).set_kv_buffer, "layer_id_override"):  # Before 0.5.19, a caller names the layer.
+    stock_write = getattr(sglang.find(_MLA), "set_kv_buffer", None)
+    if stock_write and not takes(stock_write, "layer_id_override"):  # Before 0.5.19, a caller names the layer.
         write = pool.set_kv_buffer
 
         def set_kv_buffer(layer: Any, *rows: Any, layer_id_override: int | None = None, **scales: Any) -> None:
