@@ -19,7 +19,29 @@ def _casts_a_whole_row(at: Moment) -> bool:
     return bool(at.call.cache_k.dtype != at.config.dtype or at.config.dtype.startswith("float8"))
 
 
+def _pages_before_an_idle_end(at: Moment) -> int:
+    """Counts the pages of a decode whose last request takes none."""
+    takes = [length % at.config.page_size == 1 for length in at.call.seq_lens] if at.named("alloc_decode") else []
+    return sum(takes) if takes and not takes[-1] else 0
+
+
+def _empties_a_pool(at: Moment) -> bool:
+    free = (at.state.get(f"{side}available_size") for side in ("", "full_", "swa_"))
+    return _pages_before_an_idle_end(at) * at.config.page_size in free
+
+
 DEFECTS = [
+    _OnAscend(
+        "ascend-decode-takes-the-last-page",
+        "The Ascend decode looks up a page for each request, even one that needs none. So it indexes past the free "
+        "list.",
+        (FIRST, "0.5.18"),
+        ["allocator.paged", "allocator.swa"],
+        ["call.completes"],
+        "a decode takes the last page of the free list, and its last request needs none",
+        lambda at: _pages_before_an_idle_end(at) and (at.config.need_sort or _empties_a_pool(at)),
+        is_certain=_empties_a_pool,
+    ),
     _OnAscend(
         "ascend-mha-move",
         "The Ascend MHA pool does not set up the copy kernel that its `move_kv_cache` needs, so a move raises.",
