@@ -57,7 +57,8 @@ def page() -> str:
 def _options() -> Iterator[str]:
     yield "## Options\n"
     yield "[Profiles](usage.md#profiles) says what each value means. A value is confirmed if a trace that was recorded"
-    yield "from SGLang holds under it, and under no other value of its option.\n"
+    yield "from SGLang holds under it, and under no other value of its option. A value with no trace was only read,"
+    yield "but for `evict_rule` and `merge_rule=exact`: runs on SGLang make those calls and use that value.\n"
     yield from ("| option | value | releases | SGLang confirms it |", "| --- | --- | --- | --- |")
     recorded = defaultdict(list)
     for path in sorted(TRACES.glob("*/sglang-option-*"), key=lambda path: path.name):

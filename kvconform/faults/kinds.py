@@ -238,7 +238,7 @@ FAULTS = [
     kind("ranks-disagree-on-allocation", "cache.tiered", "Each rank goes by its own host room.",
         _host_room=lambda call: max(call(), call.subject.host_pool.available_size())),
     kind("host-page-freed-in-flight", "cache.tiered", "A load drops its host lock when it starts.",
-        init_load_back=then(_unlocks_the_host_early), _loaded=first(lambda call: call.subject._host_lock(call[0], 1))),
+        init_load_back=then(_unlocks_the_host_early), _loaded=first(lambda call: call.subject._host_lock(call[0]))),
     _nearest(kind("reload-overtaken-by-old-write", "cache.tiered", "The model does not wait for a reload's copy.",
         _layers__wait_until=skipped), needs_hardware=True),
 

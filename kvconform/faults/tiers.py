@@ -76,7 +76,7 @@ FAULTS = [
     alone("tiers.host-locked-stays", _TIERED, "A host eviction takes copies that a load is reading.",
         evict_host=first(_evicts_locked_copies)),
     alone("tiers.no-lock-at-rest", _TIERED, "A host lock is never dropped.",
-        _host_lock=lambda call: call(call[0], max(call[1], 0))),
+        _count_host_lock=lambda call: call(call[0], call[1], max(call[2], 0))),
 
     against("retraction.host-slots", "lifecycle.host_pool", "A backup's host slots are never freed.",
         tree_cache__retraction_discard=skipped),
