@@ -194,7 +194,7 @@ class SwaRadixCache(SidedCache):
             if running:
                 self._slide(req, end)
             self._after_insert(self._insert_row(req, end, running, chunked).last_device_node, running)
-            if running and branches:
+            if running and branches and end == ends[0]:
                 self._slide(req, req.fill_len)
 
     def _slide(self, req: Req, length: int) -> None:
