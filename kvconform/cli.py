@@ -89,6 +89,13 @@ def _parser() -> argparse.ArgumentParser:
     add_backend_options(add, "reference")
     add("--report", type=Path, metavar="DIR", help="writes report.json, junit.xml, report.html and traces there")
 
+    audit = command(
+        "audit",
+        "Print what a watch on a server has found, or the pages that a recording leaves held",
+        "Exit 0: nothing. 1: something. 2: bad input, or nothing was watched.",
+    )
+    audit.add_argument("path", type=Path, metavar="PATH", help="the folder of KVCONFORM_WATCH, or a recording")
+
     export = command("export", "Write a profile's required cases as traces", "Exit 0: done. 2: bad input.")
     add = export.add_argument
     add("folder", type=Path, metavar="DIR", help="a new or empty folder")

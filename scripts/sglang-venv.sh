@@ -11,7 +11,9 @@ if [[ -z ${KVCONFORM_SGLANG_VENV:-} ]] && ! recipe | cmp -s - "$venv/recipe"; th
     echo "Setting up $venv" >&2
     "${PYTHON:-python3}" -m venv "$venv"
     pip=("$venv/bin/pip" install --quiet --disable-pip-version-check)
-    "${pip[@]}" --requirement "$root/scripts/sglang-requirements.txt" --editable "$root[triton]"
+    # The scheduler of 1.0.1 does not import with the transformers that the earlier releases use.
+    transformers=$([[ $SGLANG_VERSION == 0.* ]] && echo 5.12.1 || echo 5.19.0)
+    "${pip[@]}" --requirement "$root/scripts/sglang-requirements.txt" "transformers==$transformers" --editable "$root[triton]"
     # Its own list has GPU kernels and pins that its memory layer does not need.
     "${pip[@]}" --no-deps --upgrade "sglang$([[ $SGLANG_VERSION == newest ]] || echo "==$SGLANG_VERSION")"
     recipe >"$venv/recipe"

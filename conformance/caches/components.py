@@ -34,7 +34,7 @@ class CacheComponent(Component):
         return operation.rule
 
 
-RADIX = CacheComponent(RadixConfig, op.COMMON)
-SWA_RADIX = CacheComponent(SwaRadixConfig, [*op.COMMON, op.FreeSwa, op.DecSwaLockOnly])
-MAMBA_RADIX = CacheComponent(MambaRadixConfig, [*op.COMMON, op.MambaAlloc, op.MambaFree])
+RADIX = CacheComponent(RadixConfig, [*op.COMMON, op.PathDeviceIndices])
+SWA_RADIX = CacheComponent(SwaRadixConfig, [*op.COMMON, op.PathDeviceIndices, op.FreeSwa, op.DecSwaLockOnly])
+MAMBA_RADIX = CacheComponent(MambaRadixConfig, [*op.COMMON, op.PathDeviceIndices, op.MambaAlloc, op.MambaFree])
 CHUNK = CacheComponent(ChunkConfig, op.COMMON)

@@ -106,6 +106,8 @@ class Unlock(Move, frozen=True):
     def play(self, session: Session) -> None:
         if locks := session.memory(Caller).locks:
             name = list(locks)[self.which % len(locks)]
+            if session.config.has_checkpoints() and session.config.component.endswith("radix"):
+                session.call(op.PathDeviceIndices(name))
             if self.window_only and locks[name]:
                 session.call(op.DecSwaLockOnly(name))
                 locks[name] = False

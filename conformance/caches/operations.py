@@ -216,6 +216,17 @@ class DecSwaLockOnly(Operation, frozen=True):
         held.window_released = True
 
 
+class PathDeviceIndices(Operation, frozen=True):
+    """Reads the path of a locked node, as the scheduler does for a request that it has admitted."""
+
+    op, rule, returns = "path_device_indices", rules.PATH, True
+    needs = MappingProxyType({"checkpoint_rule": "checkpoint"})
+    lock: str
+
+    def run(self, subject: Any, context: Context) -> Value:
+        return slots_of(subject.path_device_indices(named(context, self.lock, NamedLock, "lock").node), context)
+
+
 class Evict(Operation, frozen=True):
     op, rule, returns = "evict", rules.EVICT, True
     num_tokens: Int = 0

@@ -17,6 +17,9 @@ LOCK = Rule(
     "A lock covers its node and every ancestor, the window that ends there, and that node's state. "
     "An unlock releases exactly that.",
 )
+PATH = Rule(
+    "cache.path", "A node's path is the slots from the root to its end, even after splits. Reading it changes nothing."
+)
 EVICT = Rule(
     "cache.evict",
     "Eviction takes whole unlocked leaves by the policy's rank, then the oldest unlocked window slots or states, "

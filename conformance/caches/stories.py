@@ -45,6 +45,18 @@ def cases() -> Iterator[Case]:
             page_size=2,
             duplicate_rule=rule,
         )
+    yield _RADIX.story(
+        "a-path-outlasts-a-split-and-is-no-use-of-its-nodes",
+        *_put([1, 2, 3], [1, 2, 3]),
+        _match([1, 2, 3], [1, 2, 3], name="n"),
+        step(op.IncLockRef("n"), name="lock"),
+        _match([1], [1]),
+        *_put([9], [4]),
+        step(op.PathDeviceIndices("lock"), [1, 2, 3]),
+        step(op.DecLockRef("lock")),
+        step(op.Evict(1), {"num_tokens": 2}),
+        checkpoint_rule="checkpoint",
+    )
     steps = [
         step(op.Alloc(4), [2, 3, 4, 5]),
         step(op.Insert([1, 2, 3, 4], [2, 3, 4, 5]), {"prefix_len": 0}, tree=[], evictable_size=0),

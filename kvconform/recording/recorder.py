@@ -23,6 +23,7 @@ from kvconform.recording.tape import Tape
 A = TypeVar("A")
 
 _COMPONENTS = {component.name: component for component in (TOKEN, PAGED, SWA)}
+_ONE_FULL_SEGMENT = "free_full_segment"
 _NO_RESULT = "no result: the process ended in this call"
 
 
@@ -47,17 +48,21 @@ class _Recorder:
         self.operations = _COMPONENTS[self._config.component].operations
         self._sizes = [name for name in ("full_", "swa_", "") if hasattr(allocator, f"{name}available_size")]
         self._in_group = False
+        self._late: list[TraceStep] = []
+        """Frees on the full pool inside a window allocator, whose pages still have their window pages."""
         self._tape: Tape | None = Tape(path, max_bytes, self._header)
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._tape is None:
             return method(*args, **kwargs)
         given = inspect.signature(method).bind(*args, **kwargs)
-        kind = self.operations[name]
-        if issubclass(kind, op.FreeSegments):  # They may come from a generator.
-            (key,) = given.arguments
+        if name.endswith("segments"):  # They may come from a generator.
+            key = next(iter(given.arguments))
             given.arguments[key] = list(given.arguments[key])
-        step = TraceStep(name, _arguments(kind, [*given.args, *given.kwargs.values()]), seen=_NO_RESULT)
+        step = self._step(name, [*given.args, *given.kwargs.values()])
+        kind = self.operations[step.op]
+        if not issubclass(kind, op.FreeSwa):
+            self._write_late()
         self._write(Tape.begin, step)
         try:
             result = method(*given.args, **given.kwargs)
@@ -68,10 +73,45 @@ class _Recorder:
         self._in_group = kind is op.GroupBegin or (self._in_group and kind not in (op.GroupEnd, op.Clear))
         step.seen, step.returns = None, _plain(result) if kind.returns else msgspec.UNSET
         step.state = {
-            f"{side}available_size": int(getattr(self._allocator, f"{side}available_size")()) for side in self._sizes
+            f"{side}available_size": int(getattr(self._allocator, f"{side}available_size")())
+            for side in (() if self._late else self._sizes)
         }
         self._write(Tape.end, step)
+        self._write_late_if_legal()
         return result
+
+    def call_on_full_pool(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """SGLang's tree frees a node's full pages this way, and then their window pages.
+
+        The contract has only the other order, which gives the same free lists. So the step is written after those.
+        """
+        if self._tape is not None:
+            self._late.append(self._step(name.replace("free", "free_full"), [*args, *kwargs.values()]))
+        result = method(*args, **kwargs)
+        self._write_late_if_legal()
+        return result
+
+    def _step(self, name: str, values: list[Any]) -> TraceStep:
+        if name == _ONE_FULL_SEGMENT and "free_full" not in self.operations:  # One pool has no other side to keep.
+            name = op.FreeSegment.op
+        elif name == _ONE_FULL_SEGMENT:
+            name, values = op.FreeFullSegments.op, [[values]]
+        return TraceStep(name, _arguments(self.operations[name], values), seen=_NO_RESULT)
+
+    def _write_late_if_legal(self) -> None:
+        given: list[Any] = [step.args for step in self._late]
+        pieces = [msgspec.to_builtins(piece) for args in given for piece in args.get("segments", [args])]
+        slots = [slot for piece in pieces for slot in piece["indices"]]
+        if not slots or not self._allocator.full_to_swa_index_mapping[slots].any():
+            self._write_late()
+
+    def _write_late(self) -> None:
+        """A snapshot would have their effect already, so none is taken while they are written."""
+        for step in self._late:
+            step.seen = None
+            self._write(Tape.begin, step)
+            self._write(Tape.end, step)
+        self._late.clear()
 
     def _write(self, how: Callable[[Tape, bytes], None], step: TraceStep) -> None:
         try:
@@ -82,7 +122,7 @@ class _Recorder:
             self._tape = None
 
     def _header(self) -> bytes | None:
-        if self._in_group:
+        if self._in_group or self._late:
             return None
         start = state.snapshot(self._allocator)
         is_new = state.is_new(start, self._config)
@@ -100,7 +140,7 @@ def _arguments(kind: type[Operation], values: list[Any]) -> dict[str, Any]:
     if issubclass(kind, op.AllocExtend):
         values = [values[at] for at in (0, 2, 4, 6) if at < len(values)]
     elif kind is op.AllocDecode:
-        values = [values[0], values[2]]
+        values = [values[0], state.last_slots(values[0], values[2], values[-1])]
     elif issubclass(kind, op.FreeSegments):
         values = [[op.Piece(indices.tolist(), int(start_pos)) for indices, start_pos in values[0]]]
     return dict(zip(kind.__struct_fields__, map(_plain, values), strict=False))
@@ -113,10 +153,15 @@ def _plain(value: Any) -> Any:
 
 
 class _Wrapper:
-    """Passes everything on, and `isinstance` too. The allocator's calls to itself do not come through here."""
+    """Passes everything on, `isinstance` and `__dict__` too. The allocator's calls to itself go around it."""
 
-    def __init__(self, allocator: Any, recorder: _Recorder) -> None:
-        vars(self).update(_kvconform_allocator=allocator, _kvconform_recorder=recorder)
+    __slots__ = ("_kvconform_allocator", "_kvconform_call", "_kvconform_names", "_kvconform_recorder")
+
+    def __init__(self, allocator: Any, recorder: _Recorder, is_full_pool: bool = False) -> None:
+        names = ("free", "free_segment") if is_full_pool else (*recorder.operations, _ONE_FULL_SEGMENT)
+        call = recorder.call_on_full_pool if is_full_pool else recorder.call
+        for name, value in zip(_Wrapper.__slots__, (allocator, call, names, recorder), strict=True):
+            object.__setattr__(self, name, value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -126,7 +171,9 @@ class _Wrapper:
         setattr(self._kvconform_allocator, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        found, recorder = getattr(self._kvconform_allocator, name), self._kvconform_recorder
-        if name not in recorder.operations:
+        found = getattr(self._kvconform_allocator, name)
+        if name == "full_attn_allocator":
+            return _Wrapper(found, self._kvconform_recorder, is_full_pool=True)
+        if name not in self._kvconform_names:
             return found
-        return wraps(found)(lambda *args, **kwargs: recorder.call(name, found, args, kwargs))
+        return wraps(found)(lambda *args, **kwargs: self._kvconform_call(name, found, args, kwargs))

@@ -25,7 +25,8 @@ class Allocator(ABC):
         self.device = device
         self._debug = config.debug
         self._kvcache = kvcache
-        self._page_start_rule = getattr(config, "free_rule", None) == "page_start"
+        self.free_rule = getattr(config, "free_rule", None)
+        self._page_start_rule = self.free_rule == "page_start"
         self._grouping = False
 
     @abstractmethod

@@ -49,6 +49,9 @@ class Tree(Cache):
             for node in nodes
         ]
 
+    def path_device_indices(self, node: Node) -> Tensor:
+        return self._slots(list(node.upward())[::-1])
+
     def _slots(self, nodes: list[Node]) -> Tensor:
         """Gives every slot of these nodes, in new memory."""
         return self._kernels.whole_pages([node.pages for node in nodes], self.page_size) if nodes else self._no_slots

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from torch import Tensor
+
 from kvconform.contract.caches import (
     EvictParams,
     EvictResult,
@@ -66,6 +68,10 @@ class RadixCache(TreeCache):
     def describe_nodes(self) -> list[NodeInfo]:
         """Gives a copy of what each node holds. Rules: cache.one-owner."""
         return [self._describe(node) for node in self.nodes()]
+
+    def path_device_indices(self, node: Node) -> Tensor:
+        """Gives the slots from the root to the node's end, and changes nothing. Rules: cache.path."""
+        return as_tensor(slot for each in reversed(node.path_to_root()) for slot in each.slots)
 
     def _describe(self, node: Node) -> NodeInfo:
         return NodeInfo(node.start, list(node.slots), node.locks)

@@ -206,6 +206,9 @@ class CheckpointCache(PrefixCache, Protocol):
     def checkpoint(self, req: Req, *, up_to: int) -> None:
         """Gives the tree the request's row up to that length, and moves the request's lock to where it ends."""
 
+    def path_device_indices(self, node: Any) -> Tensor:
+        """Gives the slots from the root to the node's end, and marks no node as used. Only a tree has this call."""
+
 
 class SwaPrefixCache(PrefixCache, Protocol):
     """A tree for sliding-window models, whose nodes can lose their window slots and stay in the tree."""

@@ -1,0 +1,1 @@
+"""The plug-in that runs inside an SGLang server. docs/live.md describes it."""
