@@ -11,7 +11,7 @@ import torch
 from kvconform import record
 from kvconform.backends import load_backend
 from kvconform.conformance.catalog import COMPONENTS
-from kvconform.contract import MhaConfig, PagedConfig, SwaConfig, TokenConfig
+from kvconform.contract import IllegalCallError, MhaConfig, PagedConfig, SwaConfig, TokenConfig
 from kvconform.engine.context import Context, IndexForm
 from kvconform.engine.runner import run
 from kvconform.engine.trace import read_trace, write_trace
@@ -138,3 +138,40 @@ def test_what_cannot_be_recorded_is_refused_before_a_file_is_written(tmp_path):
     with pytest.raises(ValueError, match="max_bytes must be from"):
         record(TORCH.create(PAGED), tmp_path / "a.jsonl", max_bytes=10)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_audit_lists_the_pages_that_are_still_held_with_their_steps(tmp_path, kvconform):
+    allocator = record(REFERENCE.create(PAGED), path := tmp_path / "live.jsonl")
+    first, second = allocator.alloc(8), allocator.alloc(16)
+    allocator.free(first[:4])
+    assert kvconform("audit", path) == (
+        1,
+        "page 2: allocated in step 1 (line 2, alloc)\npages 3-6: allocated in step 2 (line 3, alloc)\n"
+        f"{path}: 5 pages are still held after 3 steps\n",
+    )
+    allocator.free(torch.cat([first[4:], second]))
+    assert kvconform("audit", path) == (0, f"{path}: no pages are still held after 4 steps\n")
+    with pytest.raises(IllegalCallError):
+        allocator.free(first[:4])
+    code, output = kvconform("audit", path)
+    assert code == 1
+    assert "step 5 (line 6, free) is illegal" in output
+
+
+def test_an_audit_says_which_pages_are_older_than_the_snapshot(tmp_path, kvconform):
+    inner = TORCH.create(SwaConfig(size=8, size_swa=8, page_size=1))
+    old = inner.alloc(2)
+    allocator = record(inner, path := tmp_path / "live.jsonl")
+    allocator.free_swa(old)
+    allocator.alloc(1)
+    assert kvconform("audit", path)[1].splitlines()[:3] == [
+        "pages 1, 2: allocated before the recording's snapshot",
+        "page 3: allocated in step 2 (line 3, alloc)",
+        "window page 3: allocated in step 2 (line 3, alloc)",
+    ]
+
+
+def test_the_wrapper_has_the_allocators_own_attributes(tmp_path):
+    """SGLang 1.0.1 keeps an object in its allocator's `__dict__`."""
+    inner = TORCH.create(PAGED)
+    assert record(inner, tmp_path / "live.jsonl").__dict__ is inner.__dict__

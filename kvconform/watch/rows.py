@@ -206,6 +206,8 @@ class RowWatch:
         is_own = positions >= protected[rows]
         is_wrong = (slots.values != held * page_size + offsets) | ~pages.used[held] | (is_own == pages.in_tree[held])
         is_wrong |= is_own & (pages.named[held] > 1)
+        if (is_moved := is_new & ~is_own).any():  # The tree's part of a row changes only with the request's lock.
+            is_wrong |= is_moved & ~np.isin(rows, [row for row, _, _ in changed])
         if is_wrong.any():
             self._explain(rows[is_wrong], seen[is_wrong])
         for row, _, path in changed:

@@ -136,4 +136,6 @@ def install(planted, recording):
         import kvconform
 
         builder = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._build_token_to_kv_pool_allocator"
-        HookRegistry.register(builder, lambda allocator, *_, **__: kvconform.record(allocator, recording))
+        HookRegistry.register(
+            builder, lambda allocator, *_, **__: kvconform.record(allocator, recording.format(os.getpid()))
+        )

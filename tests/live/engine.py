@@ -13,8 +13,10 @@ import json
 import multiprocessing
 import os
 import random
+import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -50,6 +52,7 @@ def tiny_model():
     if OURS["model"] == "window":
         no_caps = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
         more = {"sliding_window": 16, "query_pre_attn_scalar": 64, "hidden_act": "gelu_pytorch_tanh", **no_caps}
+        more |= {"is_hybrid_swa": True, "hybrid_layer_pattern": [1, 0]}
         return hf.Gemma2ForCausalLM(hf.Gemma2Config(num_key_value_heads=1, head_dim=64, **sizes, **more)).eval()
     if OURS["model"] == "mla":
         ranks = {
@@ -59,7 +62,9 @@ def tiny_model():
             "qk_nope_head_dim": 32,
             "v_head_dim": 32,
         }
-        config = hf.DeepseekV3Config(num_key_value_heads=2, first_k_dense_replace=2, **sizes, **ranks)
+        ranks["rope_parameters"] = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "mscale": 1.0}
+        ranks["rope_parameters"] |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 256}
+        config = hf.DeepseekV3Config(num_key_value_heads=2, first_k_dense_replace=2, moe_layer_freq=1, **sizes, **ranks)
         return hf.DeepseekV3ForCausalLM(config).eval()
     return hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, head_dim=64, **sizes)).eval()
 
@@ -153,6 +158,29 @@ async def until_the_scheduler_dies(traffic):
     task.result()
 
 
+def time_the_watch():
+    """Prints the time in the watch's observers and checks, over 40 steps that decode for 256 requests."""
+    from kvconform.watch.taps import Taps
+
+    guarded, steps, is_inside = Taps.guarded, {}, []
+
+    def timed(taps, *args, **kwargs):
+        if is_inside:
+            return guarded(taps, *args, **kwargs)
+        watch = taps._on_error.__self__
+        step, is_inside[:], start = watch._journal.step, [True], time.perf_counter()
+        result = guarded(taps, *args, **kwargs)
+        if len(watch._rows.holders) == 256:
+            steps[step] = steps.get(step, 0) + 1000 * (time.perf_counter() - start)
+            if len(steps) == 45 and watch._journal.step > step:
+                times = list(steps.values())[5:]
+                print(f"after 40 steps: median {statistics.median(times):.2f} ms, most {max(times):.2f} ms", flush=True)
+        is_inside.clear()
+        return result
+
+    Taps.guarded = timed
+
+
 def main():
     import sglang
 
@@ -180,8 +208,9 @@ if __name__ == "__main__":
     FOLDER = tempfile.TemporaryDirectory()
     on_a_cpu.stay_on_the_loopback_address(FOLDER.name)
 # A spawned process imports this module too, so what follows reaches the scheduler.
-NGRAM = SETUP.get("speculative_algorithm") == "NGRAM"
-on_a_cpu.install(own_attention=NGRAM or OURS["model"] == "window", ngram=NGRAM)
+on_a_cpu.install(OURS["model"], ngram=SETUP.get("speculative_algorithm") == "NGRAM")
+if OURS["traffic"] == "wide":
+    time_the_watch()
 if OURS["bugs"] or OURS["record"]:
     from tests.live import bugs
 

@@ -70,13 +70,21 @@ def link_drafts(mask, lengths, positions, index, first_child, next_sibling, batc
             next_sibling[request, token], first_child[request, parent] = first_child[request, parent].item(), token
 
 
-def install(own_attention, ngram):
+def install(model, ngram):
     module("vllm")
     module("vllm._custom_ops", rotary_embedding=None)
+    import sglang
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    for name in ("forward_extend", "forward_decode") if own_attention else ():
+    for name in ("forward_extend", "forward_decode") if model == "window" or ngram else ():
         HookRegistry.register(f"{ATTENTION}.{name}", attend, HookType.REPLACE)
+    if model == "window" and sglang.__version__.startswith("0."):  # 0.5.19 gives Gemma 2 no window pool.
+        from sglang.srt.arg_groups import model_override_base, model_overrides  # noqa: F401
+
+        model_override_base._MODEL_OVERRIDE_FNS.pop("Gemma2ForCausalLM")
+    if model == "mla":  # `torch_native` can attend only over the latent rows.
+        dispatch = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method"
+        HookRegistry.register(dispatch, lambda method, *_, **__: type(method).MLA)
     if ngram:
         from sglang.kernels.ops.speculative import cache_locs, spec_tree
         from sglang.srt.speculative import eagle_utils
