@@ -237,6 +237,32 @@ def test_a_request_that_loses_its_lock_is_named(server):
     assert served.named() == [("live.lock-missing", "culprit")]
 
 
+def test_a_request_that_releases_anothers_lock_is_named_with_its_victim(server):
+    served = server()
+    victim, culprit = served.prefill(victim=range(9), culprit=range(9))
+
+    def unlocks_twice(req):
+        served.tree.unlock(victim.lock)
+        served.release(req)
+
+    served.decode(culprit, release=unlocks_twice)
+    assert served.named() == [("live.lock-missing", "culprit")]
+    assert "request victim runs" in served.found()[0]["message"]
+
+
+def test_a_leak_among_many_requests_is_found_in_its_batch(server):
+    """With so many rows, a batch reads only the cells that calls have changed."""
+    served = server(size=4096, max_requests=40)
+    reqs = served.prefill(**{f"r{at}": [at] * 9 for at in range(40)})
+    served.decode()
+    served.decode(reqs[7], release=lambda req: keeps_its_last_page(served, req))
+    assert served.named() == [("live.leak", "r7")]
+    served.row(reqs[30])[0] = served.row(reqs[31])[0]
+    for _ in range(3):
+        served.decode()
+    assert served.named()[1:] == [("live.stale-row", "r30")]
+
+
 def test_an_eviction_that_frees_nothing_names_the_request_that_took_the_pages(server):
     served = server()
     served.decode(*served.prefill(old=range(9)))
@@ -287,9 +313,17 @@ def test_a_window_that_slides_too_little_or_too_far_is_named(server, length, nam
 @pytest.mark.parametrize("window", [{}, WINDOW], ids=["full", "window"])
 def test_it_waits_for_the_device_once_in_a_batch(server, device, window):
     served = server(device=device, **window)
-    with counting(served.backend.device) as counts:
-        served.traffic(0, 30)
-    assert sum(wait.module.startswith("kvconform.watch") for wait in counts.waits) == served.folder.status.steps
+    guarded, waits = served.watch.taps.guarded, []
+
+    def counted(*args, **kwargs):
+        with counting(served.backend.device) as counts:
+            result = guarded(*args, **kwargs)
+        waits.extend(counts.waits)
+        return result
+
+    served.watch.taps.guarded = counted
+    served.traffic(0, 30)
+    assert len(waits) == served.folder.status.steps
     assert served.found() == []
 
 

@@ -70,7 +70,7 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs)))
 
 
-_NEITHER = {
+_NEITHER: dict[str, Callable[[Any], bool]] = {
     "--disaggregation-mode": lambda args: args.disaggregation_mode != "null",
     "--pp-size above 1": lambda args: args.pp_size > 1,
     "--dcp-size above 1": lambda args: getattr(args, "dcp_size", 1) > 1,

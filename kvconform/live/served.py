@@ -44,7 +44,7 @@ class Allocator(_BaseAllocator):  # type: ignore[misc]
 class Table(_BaseTable):  # type: ignore[misc]
     def __init__(self, served: Any, stock: Any) -> None:
         """SGLang's constructor would only add a second table."""
-        vars(self).update({name: value for name, value in plain_attributes(stock).items() if name in vars(stock)})
+        self.__dict__.update({name: value for name, value in plain_attributes(stock).items() if name in vars(stock)})
         self.served, self.req_to_token, self.req_generation = served, served.req_to_token, served.req_generation
 
     available_size, clear, write = map(passed_on, ["available_size", "clear", "write"])
@@ -59,7 +59,7 @@ class _Pool(_BasePool):  # type: ignore[misc]
     def __init__(self, served: Any, facts: dict[str, Any]) -> None:
         sizes = [facts[name] for name in ("size", "page_size", "dtype", "layer_num", "device")]
         super().__init__(*sizes, False, facts["start_layer"], facts["end_layer"])
-        vars(self).update(facts)
+        self.__dict__.update(facts)
         self.served = served
 
     get_key_buffer, get_value_buffer = map(passed_on, ["get_key_buffer", "get_value_buffer"])
@@ -74,7 +74,7 @@ class MhaPool(_Pool):
     def set_kv_buffer(self, layer: Any, loc: Any, cache_k: Tensor, cache_v: Tensor, *args: Any, **kwargs: Any) -> None:
         """Attention gives the slots in a record, and may give a token's heads as one flat row."""
         keys, values = (
-            rows.unflatten(1, (self.head_num, -1)) if rows.dim() == 2 else rows for rows in (cache_k, cache_v)
+            torch.unflatten(rows, 1, (self.head_num, -1)) if rows.dim() == 2 else rows for rows in (cache_k, cache_v)
         )
         self.served.set_kv_buffer(layer, _slots(loc), keys, values, *args, **kwargs)
 

@@ -9,6 +9,7 @@ import torch
 from kvconform.live.hooks import RefusedError, around, check_arguments, find, release
 from kvconform.live.plugin import WATCH
 from kvconform.watch.findings import LOG, Folder
+from kvconform.watch.taps import Observer
 from kvconform.watch.watch import Watch
 
 _BATCHES = ("running_batch", "last_batch", "cur_batch", "cur_batch_for_debug")
@@ -37,12 +38,7 @@ def _attach(scheduler: Any, parent: Path) -> Watch:
     allocator, table, tree = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool, scheduler.tree_cache
     if getattr(scheduler, "uocr_runtime", None) is not None or scheduler.model_config.is_encoder_decoder:
         raise ValueError("this model lays out its rows in a way of its own")
-    hooks = {
-        "run_batch": lambda batch, *_, **__: watch.batch_starts(batch.reqs),
-        "process_batch_result": lambda *_, **__: lambda _: watch.batch_ends(_running(scheduler)),
-        "on_idle": lambda: watch.idles(_running(scheduler)),
-    }
-    if lacking := [name for name in hooks if not hasattr(scheduler, name)]:
+    if lacking := [name for name in ("run_batch", "process_batch_result", "on_idle") if not hasattr(scheduler, name)]:
         raise ValueError(f"the scheduler has no {lacking[0]}")
     is_sharing = tree.supports_prefix_sharing() if hasattr(tree, "supports_prefix_sharing") else not tree.disable
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
@@ -52,7 +48,12 @@ def _attach(scheduler: Any, parent: Path) -> Watch:
     )
     tree = getattr(tree, "served", tree) if is_sharing else None
     watch = Watch(Folder(parent, f"rank{rank}", about), allocator, table, tree, scheduler.sliding_window_size)
-    watch.taps.add(scheduler, hooks)  # type: ignore[arg-type]
+    observers: dict[str, Observer] = {
+        "run_batch": lambda batch, *_, **__: watch.batch_starts(batch.reqs),
+        "process_batch_result": lambda *_, **__: lambda _: watch.batch_ends(_running(scheduler)),
+        "on_idle": lambda: watch.idles(_running(scheduler)),
+    }
+    watch.taps.add(scheduler, observers)
     LOG.info("kvconform: watching %s, into %s", about, watch.folder.path)
     return watch
 

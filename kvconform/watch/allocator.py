@@ -93,7 +93,7 @@ class AllocatorWatch:
         return self._allocation("alloc_decode", lambda: [ends.values - 1, ends.values, last.values])
 
     def _allocation(self, name: str, batch: Callable[[], Any]) -> After:
-        journal, moment = self._journal, self._journal.moment(of_a_request=False)
+        journal, moment = self._journal, self._journal.moment()
 
         def after(result: Tensor | None) -> None:
             pools = [] if result is None else [result]
@@ -120,7 +120,7 @@ class AllocatorWatch:
         return self._note(self._apply_free, name, side, pieces) if pieces else lambda _: None
 
     def _group(self, begins: bool) -> After:
-        return self._note(self._apply_group, begins)
+        return self._note(self._apply_group, begins, is_a_change=False)
 
     def _set_mapping(self, full_indices: Tensor, swa_indices: Tensor | None = None) -> After:
         tensors = [full_indices] if swa_indices is None else [full_indices, swa_indices]
@@ -131,11 +131,11 @@ class AllocatorWatch:
             raise ValueError("the allocator was resized")
         return self._note(self._apply_clear)
 
-    def _note(self, apply: Callable[..., None], *arguments: Any) -> After:
+    def _note(self, apply: Callable[..., None], *arguments: Any, is_a_change: bool = True) -> After:
         """Notes the call before it is made, so that one which raises is checked too."""
-        journal, moment = self._journal, self._journal.moment(of_a_request=apply != self._apply_group)
-        journal.later(apply, moment, *arguments)
-        return lambda _: journal.later(self._compare_sizes, moment, self._sizes())
+        journal, moment = self._journal, self._journal.moment(of_a_request=is_a_change)
+        journal.later(apply, moment, *arguments, is_a_change=is_a_change)
+        return lambda _: journal.later(self._compare_sizes, moment, self._sizes(), is_a_change=False)
 
     def _sizes(self) -> list[int]:
         if self.window is None:
@@ -202,7 +202,12 @@ class AllocatorWatch:
             pool.corrupt(doubled)
         if listed or len(wrong):
             self._twin = None
-            more = {"pages": [page], "took": took, "lost": moment, "trace": trace() if len(wrong) else None}
+            more: dict[str, Any] = {
+                "pages": [page],
+                "took": took,
+                "lost": moment,
+                "trace": trace() if len(wrong) else None,
+            }
             self._unnamed.append(lambda: self._journal.report(rule, pool.taker[page], message, **more))
 
     def _apply_free(self, moment: Moment, name: str, side: int, pieces: list[tuple[Reading, int]]) -> None:

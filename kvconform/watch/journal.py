@@ -32,6 +32,8 @@ class Journal:
     def __init__(self, folder: Folder, device: torch.device) -> None:
         self.folder, self.status, self.device = folder, folder.status, device
         self.step = 1
+        self.is_quiet = True
+        """Since the rows were last read, no call has changed a page, a row or a lock."""
         self._entries: list[Callable[[], None]] = []
         self._copies: list[tuple[Reading, Tensor]] = []
         self._streams: set[Any] = set()
@@ -54,7 +56,8 @@ class Journal:
         values: Array = tensor.cpu().numpy().astype(np.int64).reshape(-1)
         return values
 
-    def later(self, apply: Callable[..., None], *arguments: Any) -> None:
+    def later(self, apply: Callable[..., None], *arguments: Any, is_a_change: bool = True) -> None:
+        self.is_quiet &= not is_a_change
         self._entries.append(partial(apply, *arguments))
 
     def play(self) -> None:

@@ -25,7 +25,7 @@ class Pages:
 
     def clear(self) -> None:
         entries = self.count + 1
-        self.num_free = self.count
+        self.num_free, self.num_in_tree = self.count, 0
         self.used, self.in_tree = np.zeros(entries, bool), np.zeros(entries, bool)
         self.left_tree = np.zeros(entries, bool)
         """The page was freed while the tree had it, and the tree has not taken it in again."""
@@ -51,7 +51,7 @@ class Pages:
         self._calls += 1
         self.num_free -= len(pages)
         self.excused[pages[(self.excused[pages] == UNTIL_REUSE) & (self.named[pages] == 0)]] = 0
-        self.used[pages], self.took[pages], self.taker[pages] = True, moment, None
+        self.used[pages], self.took[pages], self.taker[pages] = True, moment, moment.request
         self.turn[pages] = np.arange(len(pages)) + (self._calls << 32)
         self.used[0] = False
         self.doubt(pages)
@@ -70,9 +70,15 @@ class Pages:
         if len(twice):
             self.corrupt(twice)
         self.left_tree[pages[self.in_tree[pages]]] = True
-        self.used[pages] = self.in_tree[pages] = False
+        self.used[pages] = False
+        self.set_in_tree(pages, False)
         self.num_free += int(times.sum())
         return not len(twice)
+
+    def set_in_tree(self, pages: Array, value: bool) -> None:
+        """The pages must be distinct."""
+        self.num_in_tree += int(np.count_nonzero(self.in_tree[pages] != value)) * (1 if value else -1)
+        self.in_tree[pages] = value
 
     def corrupt(self, pages: Array) -> None:
         self.excused[pages], self.is_corrupt = UNTIL_FLUSH, True
@@ -83,9 +89,10 @@ class Pages:
 
     def ownerless(self) -> Array:
         """Gives the doubted pages that are in use and have no owner, and forgets the doubts."""
-        pages = np.concatenate([*self._doubtful, np.empty(0, np.int64)])
+        pages: Array = np.concatenate([*self._doubtful, np.empty(0, np.int64)])
         self._doubtful.clear()
-        return pages[self.used[pages] & ~self.in_tree[pages] & (self.named[pages] == 0)]
+        pages = pages[self.used[pages] & ~self.in_tree[pages] & (self.named[pages] == 0)]
+        return pages
 
     def unreported(self, pages: Array) -> list[int]:
         return sorted(set(pages[self.excused[pages] == 0].tolist())) if len(pages) else []
@@ -117,4 +124,6 @@ class Pages:
         took = self.took[first] and msgspec.structs.replace(self.took[first], request=self.taker[first])
         self.excused[listed] = UNTIL_REUSE
         message, lost = text.replace("{}", subject, 1), lost or self.lost[first]
+        if rule is rules.LEAK and took and lost and lost.step < took.step:  # That was the page's earlier use.
+            lost = None
         self._journal.report(rule, request, message, trace, pages=listed[:MOST_PAGES], took=took, lost=lost)

@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from kvconform.contract.rules import Rule
 from kvconform.optimized.device import upload
 from kvconform.watch import rules
 from kvconform.watch.allocator import AllocatorWatch
 from kvconform.watch.findings import Moment
 from kvconform.watch.journal import Array, Journal, Reading, id_of, ranges
-from kvconform.watch.taps import Group, Taps
+from kvconform.watch.taps import Group, Observer, Taps
 from kvconform.watch.tree import TreeWatch, node_of
 
 After = Callable[[Any], None]
 _CELLS_OF_A_STEP, _CELLS_OF_A_ROW = 1024, 64
 """Rows that no call has changed are read again in turn: so many cells in each step, with a least charge for a row."""
+_FEW_ROWS = _CELLS_OF_A_STEP // _CELLS_OF_A_ROW
+"""So few rows are read at the end of a batch even if no call has changed one."""
 
 
 @dataclass
@@ -50,7 +53,7 @@ class RowWatch:
         shape = num_rows, -(-self._width // self._page_size)
         self.copy = np.ndarray(shape, np.int32, mmap.mmap(-1, 4 * shape[0] * shape[1], access=mmap.ACCESS_COPY))
         """The system gives this memory as it is touched, so a long context costs nothing until a request has one."""
-        observers = {"alloc": self._alloc, "alloc_rows": self._alloc_rows, "free": self._free}
+        observers: dict[str, Observer] = {"alloc": self._alloc, "alloc_rows": self._alloc_rows, "free": self._free}
         taps.add(table, {**observers, "free_rows": self._free_rows, "clear": self._clear}, Group())
         taps.add(table, {"write": self._write})
 
@@ -116,7 +119,7 @@ class RowWatch:
             if moment is not None:
                 self.ended[holder.took.request] = moment
 
-    def _report(self, rule: Any, request: str | None, message: str, took: Moment | None, lost: Moment | None) -> None:
+    def _report(self, rule: Rule, request: str | None, message: str, took: Moment | None, lost: Moment | None) -> None:
         self._journal.later(lambda: self._journal.report(rule, request, message, took=took, lost=lost))
 
     def end_all_but(self, running: set[int]) -> None:
@@ -134,9 +137,11 @@ class RowWatch:
 
     def read(self, batch: Sequence[Any] | None) -> None:
         """Notes the cells that are new. It is called as a batch starts, with its requests, and as one ends."""
+        if batch is None and self._journal.is_quiet and not self._written and len(self.holders) > _FEW_ROWS:
+            return
         rows = np.fromiter(self.holders, np.int64, len(self.holders))
         kvs = [holder.req.kv for holder in self.holders.values()]
-        lengths = np.array([kv.kv_allocated_len for kv in kvs], np.int64).clip(0, self._width)
+        lengths = np.minimum(np.array([kv.kv_allocated_len for kv in kvs], np.int64), self._width)
         protected = np.array([kv.cache_protected_len for kv in kvs], np.int64)
         starts = self._lengths[rows]
         is_changed = (starts == 0) | (starts > lengths) | (protected != self._protected[rows])
@@ -149,19 +154,19 @@ class RowWatch:
             (row, length, self._locked_path(self.holders[row].req))
             for row, length in zip(rows[is_changed].tolist(), lengths[is_changed].tolist(), strict=True)
         ]
-        if batch is None:
-            starts[self._sweep(lengths)] = 0
+        starts[self._sweep(lengths)] = 0
         cells = ranges(rows * self._width + starts, rows * self._width + lengths)
         slots = self._journal.read(self._table.req_to_token.view(-1)[upload(cells, self._journal.device)])
         order = [req.kv.req_pool_idx or 0 for req in batch or ()]
         self._journal.later(self._apply, cells, slots, self._protected.copy(), changed, written, order)
+        self._journal.is_quiet = True
 
     def _locked_path(self, req: Any) -> Reading | None:
         locked = self._tree and self._tree.nodes.get(node_of(req))
         return locked.path if locked else None
 
     def _sweep(self, lengths: Array) -> list[int]:
-        self._credit, swept = min(self._credit, 0) + _CELLS_OF_A_STEP, []
+        self._credit, swept = min(self._credit, 0) + _CELLS_OF_A_STEP, list[int]()
         while self._credit > 0 and len(swept) < len(lengths):
             self._next_swept = (self._next_swept + 1) % len(lengths)
             swept.append(self._next_swept)
@@ -212,7 +217,8 @@ class RowWatch:
             self._explain(rows[is_wrong], seen[is_wrong])
         for row, _, path in changed:
             if path is not None and (count := protected[row] // page_size):
-                named, due = self.copy[row, :count], np.resize(np.append(pages.of(path.values), [0] * count), count)
+                named, due = self.copy[row, :count], np.zeros(count, np.int64)
+                due[: len(path.values)] = pages.of(path.values[:count])
                 self._explain(np.full(np.count_nonzero(named != due), row), named[named != due])
         freed, self._allocator.freed = self._allocator.freed, []
         for listed in freed:

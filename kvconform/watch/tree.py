@@ -1,6 +1,6 @@
 """Follows a prefix tree: which pages it has, and the locks on it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +15,8 @@ from kvconform.watch.journal import Array, Journal, Reading, id_of
 from kvconform.watch.pages import Pages
 from kvconform.watch.taps import Taps
 
-_CREDIT_OF_A_STEP, _CREDIT_OF_A_READ = 64, 1024
-"""The whole tree is read once the steps since the last read have earned as many slots as it has, past the second."""
+_CREDIT_OF_A_STEP, _FREE_READ = 64, 2048
+"""A read of the whole tree costs by its slots. Each step earns so many, and a tree of up to the second needs none."""
 
 
 @dataclass
@@ -47,6 +47,10 @@ class TreeWatch:
         self._released: dict[Any, Moment] = {}
         self._evicted: Moment | None = None
         self._credit, self._is_read = 0, True
+        self._unlocked: set[str | None] = set()
+        """The running requests that have been reported for having no lock."""
+        self._protected_surplus: int
+        self._is_unbalanced: bool
         self._apply_reset(None)
         observers = {"insert": self._insert, "inc_lock_ref": self._lock, "dec_lock_ref": self._unlock}
         taps.add(tree, {**observers, "reset": self._reset, "evict": self._evict, "evict_for_alloc": self._evict})
@@ -81,12 +85,8 @@ class TreeWatch:
     def _unlock(self, *args: Any, **kwargs: Any) -> Callable[[Any], None] | None:
         node, moment = _node_of_a_call(args, kwargs), self._journal.moment()
         if (locked := self.nodes.get(node)) is None:
-            if len(self._path(node)):  # Releasing the root changes nothing.
-                message = "a lock is released that is not held"
-                self._journal.later(
-                    lambda: self._journal.report(rules.LOCK_MISSING, moment.request, message, lost=moment)
-                )
-                self._journal.later(setattr, self, "_is_unbalanced", True)
+            if node != self._root():  # Releasing the root changes nothing.
+                self._journal.later(self._apply_stray_unlock, moment)
             return None
         self.has_changed, self._released[node], took = True, moment, None
         if locked.locks:
@@ -102,6 +102,9 @@ class TreeWatch:
         self.nodes.clear()
         self._journal.later(self._apply_reset, self._journal.moment())
 
+    def _root(self) -> Any:
+        return self._tree.root_node_handle() if hasattr(self._tree, "root_node_handle") else self._tree.root
+
     def _read_path(self, node: Any) -> Reading:
         return self._journal.read(self._path(node)[:: self._pages.page_size])
 
@@ -111,7 +114,8 @@ class TreeWatch:
         pages, listed = self._pages, self._pages.of(path.values)
         new = listed[~pages.in_tree[listed]]
         pages.report_each(rules.TWO_OWNERS, new[~pages.used[new]], "{} in the tree, and free", by_loser=True)
-        pages.in_tree[new], pages.left_tree[new] = True, False
+        pages.set_in_tree(np.unique(new), True)
+        pages.left_tree[new] = False
 
     def _apply_lock(self, path: Reading, change: int, took: Moment | None, lost: Moment | None, protected: int) -> None:
         if change:
@@ -126,6 +130,10 @@ class TreeWatch:
             self._journal.report(rule, request, message, took=took, lost=lost)
             self._is_unbalanced = True
 
+    def _apply_stray_unlock(self, moment: Moment) -> None:
+        self._is_unbalanced = True
+        self._journal.report(rules.LOCK_MISSING, moment.request, "a lock is released that is not held", lost=moment)
+
     def _apply_reset(self, moment: Moment | None) -> None:
         self._drop(np.flatnonzero(self._pages.in_tree), moment)
         self._locked = np.zeros(self._pages.count + 1, np.int32)
@@ -135,7 +143,8 @@ class TreeWatch:
         """The tree's lock counts are known to be wrong, so its protected size says no more."""
 
     def _drop(self, listed: Array, moment: Moment | None) -> None:
-        self._pages.in_tree[listed], self._pages.lost[listed] = False, moment
+        self._pages.set_in_tree(listed, False)
+        self._pages.lost[listed] = moment
         self._pages.doubt(listed)
 
     # The checks
@@ -143,40 +152,38 @@ class TreeWatch:
     def check_locks(self, running: list[Any], ended: dict[str | None, Moment]) -> None:
         """Holds the locks against those of the requests that have rows. `ended` says where others gave theirs back."""
         self.has_changed, released, self._released = False, self._released, {}
-        wanted = Counter(map(node_of, running))
+        wanted: defaultdict[Any, list[Any]] = defaultdict(list)
+        for req in running:
+            wanted[node_of(req)].append(req)
         for node, locked in self.nodes.items():
-            if (surplus := len(locked.locks) - wanted[node]) > 0:
-                owners = Counter(id_of(req) for req in running if node_of(req) == node)
-                spare = [
-                    lock for lock in locked.locks[::-1] if (owners.subtract([lock.request]) or owners[lock.request]) < 0
-                ]
-                for lock in spare[-surplus:]:
+            if (surplus := len(locked.locks) - len(wanted.get(node, ()))) > 0:
+                for lock in _unmatched(locked.locks, wanted.get(node, []))[0][:surplus]:
                     locked.locks.remove(lock)
                     locked.num_leaked += 1
-                    message = f"its lock on a prefix of {len(locked.path.values)} pages is never released"
-                    self._journal.report(
-                        rules.LOCK_LEAK, lock.request, message, took=lock, lost=ended.get(lock.request)
-                    )
-        for req in running:
-            locked = self.nodes.get(node := node_of(req))
-            if (locked is None or len(locked.locks) + locked.num_leaked < wanted[node]) and req.kv.cache_protected_len:
-                if locked and any(lock.request == id_of(req) for lock in locked.locks):
-                    continue
-                if not vars(req).setdefault("_kvconform_has_no_lock", False):
-                    vars(req)["_kvconform_has_no_lock"] = True
-                    message = f"it runs on {req.kv.cache_protected_len} of the tree's slots with no lock"
-                    self._journal.report(rules.LOCK_MISSING, id_of(req), message, lost=released.get(node))
+                    text = f"its lock on a prefix of {len(locked.path.values)} pages is never released"
+                    self._journal.report(rules.LOCK_LEAK, lock.request, text, took=lock, lost=ended.get(lock.request))
+        reported, self._unlocked = self._unlocked, set()
+        for node, reqs in wanted.items():
+            locks, leaked = (self.nodes[node].locks, self.nodes[node].num_leaked) if node in self.nodes else ([], 0)
+            if len(locks) + leaked < len(reqs) and reqs[0].kv.cache_protected_len:
+                for request in _unmatched(locks, reqs)[1][: len(reqs) - len(locks) - leaked]:
+                    self._unlocked.add(request)
+                    if request not in reported:
+                        lost, text = released.get(node), f"request {request} runs on the tree's pages with no lock"
+                        self._journal.report(rules.LOCK_MISSING, (lost and lost.request) or request, text, lost=lost)
 
     def read_if_due(self) -> Reading | None:
+        """`describe_nodes` waits for the device, so a tree that has only that call is not read on a schedule."""
         self._credit += _CREDIT_OF_A_STEP
-        if self._is_read or self._credit + _CREDIT_OF_A_READ < self._size():
+        would_wait = hasattr(self._tree, "describe_nodes") and self._journal.device.type != "cpu"
+        if self._is_read or would_wait or self._credit + _FREE_READ < self._size() + self._pages.count // 4:
             return None
         self._credit, self._is_read = 0, True
         return self._journal.read(self._all_slots())
 
     def check_pages(self, whole: Reading | None) -> None:
         pages, size = self._pages, self._size()
-        if whole is None and size == np.count_nonzero(pages.in_tree) * pages.page_size + self._size_surplus:
+        if whole is None and size == pages.num_in_tree * pages.page_size + self._size_surplus:
             return
         slots = self._journal.read_now(self._all_slots()) if whole is None else whole.values
         times = np.bincount(pages.of(slots), minlength=pages.count + 1)
@@ -188,8 +195,8 @@ class TreeWatch:
         pages.report_each(rules.TWO_OWNERS, twice, "{} in the tree twice")
         if len(freed) or len(twice):
             pages.corrupt(np.concatenate([freed, twice]))
-        pages.in_tree[new] = True
-        surplus = size - int(np.count_nonzero(pages.in_tree)) * pages.page_size
+        pages.set_in_tree(new, True)
+        surplus = size - pages.num_in_tree * pages.page_size
         if surplus != self._size_surplus and size != len(slots) and not pages.is_corrupt:
             self._journal.report(rules.TREE_SIZE, None, f"the tree counts {size} slots, and has {len(slots)}")
         self._size_surplus = surplus
@@ -208,6 +215,17 @@ class TreeWatch:
 def node_of(req: Any) -> Any:
     """Gives the node that a request has locked."""
     return getattr(getattr(req, "lock", None), "node", req.last_node)
+
+
+def _unmatched(locks: list[Moment], reqs: list[Any]) -> tuple[list[Moment], list[str | None]]:
+    """Pairs each request with the newest lock that it took, and gives the locks and the requests that are left."""
+    spare, lacking = [], [id_of(req) for req in reqs]
+    for lock in reversed(locks):
+        if lock.request in lacking:
+            lacking.remove(lock.request)
+        else:
+            spare.append(lock)
+    return spare[::-1], lacking
 
 
 def _node_of_a_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

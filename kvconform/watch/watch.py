@@ -73,7 +73,7 @@ class Watch:
         num_holders = len(rows.holders)
         rows.end_all_but(set(map(id, running)))
         rows.read(None)
-        whole = tree and tree.read_if_due()
+        whole = tree.read_if_due() if tree else None
         self._journal.play()
         self._allocator.check()
         if tree:
