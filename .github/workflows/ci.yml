@@ -46,6 +46,9 @@ jobs:
         env:
           SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND: python
         run: scripts/sglang ${{ matrix.version }} -n auto -k "cache or lifecycle"
+      - name: The plug-in in a live engine
+        if: matrix.version == '0.5.19' || matrix.version == '1.0.1'
+        run: scripts/live ${{ matrix.version }} -k "as_a_user_starts_it or each_planted_bug"
       - name: SGLang's Ascend classes, on the simulated NPU
         run: scripts/sglang ${{ matrix.version }} --device sim-npu -n auto
       - name: The example plug-in fails on its planted bug

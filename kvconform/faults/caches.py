@@ -16,6 +16,8 @@ FAULTS = [
     against("cache.insert", _RADIX, "An insert keeps the caller's duplicates.", _insert_over=skipped),
     against("cache.evict", _RADIX, "The newest leaf goes first.", new=configured(eviction_policy="mru")),
     against("cache.lock", _RADIX, "An unlock does nothing.", dec_lock_ref=skipped),
+    against("cache.path", _RADIX, "A path has only its last node.",
+        path_device_indices=lambda call: call()[call[0].start :]),
     near("/search/", against("cache.reset", _RADIX, "A reset forgets nothing.", reset=skipped)),
     against("cache.free-order", _RADIX, "An eviction frees page by page.",
         _free_node=lambda call: [*map(call.subject.token_to_kv_pool_allocator.free, call[0].pages.split(1))]),

@@ -91,8 +91,7 @@ class Pages:
         """Gives the doubted pages that are in use and have no owner, and forgets the doubts."""
         pages: Array = np.concatenate([*self._doubtful, np.empty(0, np.int64)])
         self._doubtful.clear()
-        pages = pages[self.used[pages] & ~self.in_tree[pages] & (self.named[pages] == 0)]
-        return pages
+        return pages.compress(self.used[pages] & ~self.in_tree[pages] & (self.named[pages] == 0))
 
     def unreported(self, pages: Array) -> list[int]:
         return sorted(set(pages[self.excused[pages] == 0].tolist())) if len(pages) else []
