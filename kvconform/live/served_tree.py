@@ -1,5 +1,6 @@
 """A backend's radix tree or chunk cache as a subclass of SGLang's `BasePrefixCache`. It needs SGLang to be imported."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,7 +67,10 @@ class Tree(_RECORDS.BasePrefixCache):  # type: ignore[misc]
         self.match_prefix(_RECORDS.MatchPrefixParams(key))
 
     def evict(self, params: Any) -> Any:
-        return _RECORDS.EvictResult(self.served.evict(contract.EvictParams(params.num_tokens)).num_tokens_evicted)
+        start = time.perf_counter()
+        count = self.served.evict(contract.EvictParams(params.num_tokens)).num_tokens_evicted
+        self.update_eviction_metrics(count, start)
+        return _RECORDS.EvictResult(count)
 
     def inc_lock_ref(self, node: Any) -> Any:
         self._locks[node].append(self.served.inc_lock_ref(node))

@@ -31,6 +31,12 @@ from kvconform.live.plugin import SERVE
 
 _POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "NPUMHATokenToKVPool")
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "NPUPagedTokenToKVPoolAllocator")
+_NEEDED = {
+    *("alloc", "alloc_extend", "alloc_decode", "free", "free_segment", "free_segments", "write", "clear", "reset"),
+    *("free_group_begin", "free_group_end", "set_kv_buffer", "match_prefix", "insert", "evict"),
+    *("inc_lock_ref", "dec_lock_ref"),
+}
+"""The trace operations that any server makes."""
 
 
 class Serving:
@@ -69,6 +75,11 @@ class Serving:
         return RefusedError(f"kvconform: {SERVE}={self._name} cannot serve: {reason}")
 
     def _create(self, kind: type[Config], parts: dict[str, Any] | None = None, **fields: Any) -> Any:
+        left_out = {call for component, call in self._backend.left_out if component == kind.component}
+        if needed := sorted(left_out & _NEEDED):
+            raise self._refused(f"it leaves out {', '.join(needed)} of {kind.component}")
+        if kind is RadixConfig and not self._backend.namespaces:
+            raise self._refused("its tree has no namespaces, so requests with different salts would share pages")
         try:
             made = self._backend.create(kind(**fields), **parts or {})
         except ValueError as error:
@@ -115,7 +126,7 @@ class Serving:
             raise self._refused("the pool's layout is not rows of tokens")
         if stock.post_capture_active:
             raise self._refused("the pool would be sized after the capture of graphs")
-        facts = served.plain_attributes(stock)
+        facts, layout = served.plain_attributes(stock), stock.get_key_buffer(stock.start_layer).shape[1:]
         del stock
         gc.collect()  # The device has no room for both pools.
         getattr(torch.get_device_module(self._device), "empty_cache", lambda: None)()
@@ -124,6 +135,8 @@ class Serving:
         fields = {name: facts[name] for name in ("page_size", "layer_num", "start_layer", *shape)}
         fields |= {"dtype": str(facts["dtype"]).removeprefix("torch."), "size": facts["size"] & -facts["page_size"]}
         pool = self._create(MlaConfig if is_mla else MhaConfig, **fields)
+        if (given := pool.get_key_buffer(facts["start_layer"]).shape[1:]) != layout:
+            raise self._refused(f"its keys are laid out as {[*given]}, and this server's attention reads {[*layout]}")
         return (served.MlaPool if is_mla else served.MhaPool)(pool, facts)
 
     def _allocator(self, original: Callable[..., Any], builder: Any, **kwargs: Any) -> Any:

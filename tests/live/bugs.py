@@ -124,7 +124,7 @@ def install(planted, recording):
 
         def hook(original, *args, name=name, within=within, function=function, **kwargs):
             if name in left and _hits(left[name], within, args):
-                del left[name]
+                print(f"planted: {name} hits {left.pop(name)}", flush=True)
                 return function(original, *args, **kwargs)
             return original(*args, **kwargs)
 

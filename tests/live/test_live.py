@@ -119,6 +119,7 @@ def test_each_planted_bug_is_named_with_its_request(tmp_path):
 )
 def test_the_first_finding_names_the_bug_even_if_the_server_dies(tmp_path, bug, request_id, rule, setup):
     run = Run(tmp_path, bugs={bug: request_id}, **{"page_size": 4} | setup)
+    assert f"planted: {bug}" in run.log
     assert run.named()[:1] == [(rule, request_id)], run.log[-4000:]
 
 
@@ -132,11 +133,12 @@ def test_a_recording_of_a_window_allocator_replays(tmp_path, kvconform):
     ("setup", "reason"),
     [
         ({"serve": "tourch"}, "'tourch' is no backend to serve on"),
+        ({"serve": "npu", "page_size": 4}, "its keys are laid out as"),
         ({"serve": "torch", **WINDOW}, "this server needs a SWAKVPool"),
         ({"serve": "torch", "schedule_policy": "dfs-weight"}, "does not work with --schedule-policy dfs-weight"),
         ({"enable_streaming_session": True}, "KVCONFORM_WATCH does not work with --enable-streaming-session"),
     ],
-    ids=["backend", "window", "policy", "session"],
+    ids=["backend", "layout", "window", "policy", "session"],
 )
 def test_what_cannot_be_followed_stops_the_server_with_the_reason(tmp_path, setup, reason):
     run = Run(tmp_path, **setup)
