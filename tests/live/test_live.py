@@ -109,8 +109,9 @@ def test_each_planted_bug_is_named_with_its_request(tmp_path):
     [
         ("keeps_its_last_page", "hit-0", "live.leak", {"page_size": 1}),
         ("duplicates_are_not_freed", "twins-1", "live.leak", {}),
-        ("allocator_drops_a_free", "chunked-0", "live.leak", {}),
-        ("tree_ignores_an_unlock", "hit-0", "live.lock-leak", {}),
+        ("allocator_drops_a_free", "again-0", "live.leak", {}),
+        # This is the last request, as pages that stay locked can leave too little room for a later one.
+        ("tree_ignores_an_unlock", "flushed-0", "live.lock-leak", {}),
         ("frees_a_page_of_the_tree", "hit-0", "live.two-owners", {}),
         ("is_never_released", "aborted-0", "live.row-leak", {}),
         ("window_pages_are_not_freed", "chunked-0", "live.leak", WINDOW),
