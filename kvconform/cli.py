@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` does not wait for torch."""
 
 import argparse
+import os
 import pkgutil
 import signal
 import sys
@@ -24,6 +25,7 @@ from kvconform.verdict.folder import TRACES, clear_folder
 _SUITES = {"run": "conformance", "bench": "benchmarks"}
 """The commands that are pytest on a folder of the package."""
 INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # A workload has nothing to clean up, and a handler could not end a call that hangs in the port's C code.
         with nullcontext() if options.command == "workload" else _signals_as_ctrl_c():
-            return int(pkgutil.resolve_name(f"kvconform.commands.{options.command.replace('-', '_')}:main")(options))
+            code = int(pkgutil.resolve_name(f"kvconform.commands.{options.command.replace('-', '_')}:main")(options))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # The reader has left, as `head` does. Python's last flush must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
     except KeyboardInterrupt:
         print("kvconform: interrupted", file=sys.stderr)
         return INTERRUPTED

@@ -177,3 +177,13 @@ def test_time_without_a_free_core_does_not_count_but_a_hang_still_ends(monkeypat
         worker.seconds = LIMIT / 12
         assert worker.attempt(allocs(SLOW))[0].failure is None
         assert worker.attempt(allocs(HANG))[0].failure.rule.id == "call.in-time"
+
+
+def test_a_command_whose_reader_has_left_ends_with_no_traceback(write_lines):
+    reader, writer = os.pipe()
+    os.close(reader)
+    recording = write_lines(HEADER, {"op": "alloc", "args": {"need_size": 2}, "returns": [1, 2]})
+    command = [sys.executable, "-m", "kvconform", "audit", recording]
+    with open(writer, "wb") as closed:
+        ended = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert (ended.returncode, ended.stderr) == (141, "")
