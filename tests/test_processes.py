@@ -184,6 +184,6 @@ def test_a_command_whose_reader_has_left_ends_with_no_traceback(write_lines):
     os.close(reader)
     recording = write_lines(HEADER, {"op": "alloc", "args": {"need_size": 2}, "returns": [1, 2]})
     command = [sys.executable, "-m", "kvconform", "audit", recording]
-    with open(writer, "wb") as closed:
+    with os.fdopen(writer, "wb") as closed:
         ended = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
     assert (ended.returncode, ended.stderr) == (141, "")
