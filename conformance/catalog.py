@@ -1,23 +1,31 @@
-"""Every component, rule and case. Each folder has a module `rules`, and each family a module `family`."""
+"""Every component, rule and case. They are found in the modules whose names end in `family` and in `rules`."""
 
-import pkgutil
+from collections.abc import Iterable
+from types import ModuleType
 
-from kvconform import conformance
 from kvconform.conformance.upstream import defect_cases
 from kvconform.contract import rules
+from kvconform.contract.discovery import modules_of
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Case
 
 FOLDERS = ("allocators", "pools", "compressor", "caches", "lifecycle", "tiers")
-_FAMILIES = [
-    (folder, pkgutil.resolve_name(f"{module.name}:FAMILY"))
-    for module in pkgutil.walk_packages(conformance.__path__, "kvconform.conformance.")
-    if (folder := module.name.split(".")[2]) in FOLDERS and module.name.endswith("family")
-]
-_RULEBOOKS = [rules, *(pkgutil.resolve_name(f"kvconform.conformance.{folder}.rules") for folder in FOLDERS)]
 
-RULES = dict(sorted((rule.id, rule) for book in _RULEBOOKS for rule in vars(book).values() if isinstance(rule, Rule)))
+
+def _rules_in(books: Iterable[ModuleType]) -> set[Rule]:
+    return {rule for book in books for rule in vars(book).values() if isinstance(rule, Rule)}
+
+
+_FAMILIES = [
+    (folder, module.FAMILY)
+    for folder in sorted(FOLDERS)
+    for module in modules_of(f"kvconform.conformance.{folder}", "family")
+]
+
+COMMON_RULES = _rules_in([rules])
+RULES_OF = {folder: _rules_in(modules_of(f"kvconform.conformance.{folder}", "rules")) for folder in FOLDERS}
+RULES = {rule.id: rule for rule in sorted(COMMON_RULES.union(*RULES_OF.values()))}
 COMPONENTS: dict[str, Component] = {each.name: each for _, family in _FAMILIES for each in family.components}
 FOLDER_OF = {each.name: folder for folder, family in _FAMILIES for each in family.components}
 

@@ -1,6 +1,6 @@
-"""Every job, by id. Each family lists its own in `JOBS`."""
+"""Every job, by id. Each module of this package lists its own in `JOBS`."""
 
-from kvconform.benchmarks.jobs import allocators, caches, compressor, packed_pools, pools, tables, workloads
+from kvconform.benchmarks.job import Job
+from kvconform.contract.discovery import modules_of
 
-_FAMILIES = (allocators, tables, pools, packed_pools, compressor, caches, workloads)
-JOBS = {job.id: job for family in _FAMILIES for job in family.JOBS}
+JOBS: dict[str, Job] = {job.id: job for module in modules_of(__name__) for job in getattr(module, "JOBS", ())}

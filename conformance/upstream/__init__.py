@@ -7,8 +7,8 @@ from random import Random
 
 import msgspec
 
-from kvconform.conformance.upstream import allocators, ascend, pools, requests
 from kvconform.conformance.upstream.defect import Defect, Moment, left_out
+from kvconform.contract.discovery import modules_of
 from kvconform.contract.profiles import VALUES
 from kvconform.engine.component import Component
 from kvconform.engine.jsonl import parse, read_lines
@@ -16,8 +16,9 @@ from kvconform.engine.scenario import Call, Case, Scenario, Session
 from kvconform.engine.trace import Header, read_trace
 
 DEFECTS: dict[str, Defect] = {
-    defect.id: defect for module in (allocators, pools, requests, ascend) for defect in module.DEFECTS
+    defect.id: defect for module in modules_of(__name__) for defect in getattr(module, "DEFECTS", ())
 }
+"""Each module of this package lists its own in `DEFECTS`."""
 
 
 @cache

@@ -2,14 +2,14 @@
 
 import re
 
-from kvconform.faults import allocators, caches, calls, compressor, kinds, pools, tiers
+from kvconform.contract.discovery import modules_of
+from kvconform.faults import kinds
 from kvconform.faults.fault import Fault
 
 FAULTS: dict[str, Fault] = {
-    fault.name: fault
-    for module in (kinds, calls, allocators, pools, compressor, caches, tiers)
-    for fault in module.FAULTS
+    fault.name: fault for module in (kinds, *modules_of(__name__)) for fault in getattr(module, "FAULTS", ())
 }
+"""Each module of this package lists its own in `FAULTS`."""
 
 
 def __getattr__(attribute: str) -> Fault:
