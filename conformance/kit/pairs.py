@@ -14,7 +14,6 @@ from kvconform.contract.profiles import VALUES
 Choices = Mapping[str, Sequence[Any]]
 """The values of each option."""
 Row = dict[str, Any]
-_Pair = frozenset[tuple[str, Any]]
 
 _TRIES = 200
 """A pair counts as illegal once this many random choices of the other options have all been refused."""
@@ -57,8 +56,10 @@ def covering_rows(choices: Choices, is_legal: Callable[[Row], bool], together: i
         return
     together = min(together, len(choices))
 
-    def covered(row: Row) -> set[_Pair]:
-        return {*map(frozenset, combinations(row.items(), together))} & missing.keys()
+    def gain(row: Row, name: str, value: Any) -> int:
+        """Counts the missing pairs that `row` would have with this value, among those that hold the value."""
+        others = combinations([each for each in row.items() if each[0] != name], together - 1)
+        return sum(frozenset([(name, value), *rest]) in missing for rest in others)
 
     random = Random(0)
     settings = [[(name, value) for value in values] for name, values in choices.items()]
@@ -71,8 +72,8 @@ def covering_rows(choices: Choices, is_legal: Callable[[Row], bool], together: i
         if (row := next(filter(is_legal, tries), None)) is None:
             continue
         for name in [name for name in choices if name not in dict(pair)] * 2:
-            ranked = sorted(choices[name], key=lambda value: -len(covered(row | {name: value})))
+            ranked = sorted(choices[name], key=lambda value: -gain(row, name, value))
             row[name] = next(value for value in ranked if value == row[name] or is_legal(row | {name: value}))
-        for each in covered(row):
-            del missing[each]
+        for each in combinations(row.items(), together):
+            missing.pop(frozenset(each), None)
         yield row
