@@ -1,0 +1,1 @@
+"""The KV pool of full-attention and linear layers."""
