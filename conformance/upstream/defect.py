@@ -104,7 +104,9 @@ class Defect:
         return f"{PAGE}#{self.id}"
 
     def concerns(self, component: str) -> bool:
-        return any(fnmatchcase(component, each) for each in self.components)
+        """A stack with sessions makes the lifecycle's calls too, and so has its defects."""
+        names = (component, "lifecycle") if component == "lifecycle.session" else (component,)
+        return any(fnmatchcase(name, each) for name in names for each in self.components)
 
     def is_in(self, release: str) -> bool:
         """A version between two known releases may have the defects of either, and a newer one those of the last."""
