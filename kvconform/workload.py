@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from kvconform.adapters.sglang.caches.direct import Direct
 from kvconform.conformance.caches import operations as cache_op
 from kvconform.conformance.caches import rules as cache_rules
 from kvconform.conformance.lifecycle import operations as op
@@ -16,7 +17,6 @@ from kvconform.conformance.lifecycle import rules
 from kvconform.conformance.lifecycle.components import observe_lengths
 from kvconform.conformance.lifecycle.server import Server
 from kvconform.contract import Backend
-from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
 from kvconform.contract.caches.configs import CacheConfig
 from kvconform.contract.lifecycle import Lifecycle, LifecycleConfig
 from kvconform.contract.rules import Rule
@@ -99,7 +99,7 @@ def prefill_only(
 ) -> Iterator[Figures]:
     """One prompt at a time on a tree. It gives the figures so far after each request."""
     figures, size = Figures(), config.page_size
-    cache, twin = None, reference and reference.create(config)
+    cache, twin = None, reference and Direct(reference.create(config))
     run = _timed(prefill, backend.device, figures)
     for line, request in requests:
         tokens = request.prompt()
@@ -109,7 +109,7 @@ def prefill_only(
             note(_Prefill(tokens), len(tokens))
         with _at(f"line {line}"):
             if cache is None:  # It is built here, so that a constructor that raises fails a step of the trace.
-                cache = backend.create(config)
+                cache = Direct(backend.create(config))
             hit, evicted, known, row = run(cache, tokens)
             if twin:
                 due_hit, due_evicted, due_known, due_row = prefill(twin, tokens)
@@ -124,16 +124,18 @@ def prefill_only(
         yield figures
 
 
-def prefill(cache: Any, tokens: "array[int]") -> tuple[int, int, int, torch.Tensor]:
-    allocator, key = cache.token_to_kv_pool_allocator, RadixKey(tokens)
-    match = cache.match_prefix(MatchPrefixParams(key))
-    lock, hit = cache.inc_lock_ref(match.last_device_node), match.device_indices.numel()
+def prefill(calls: Direct, tokens: "array[int]") -> tuple[int, int, int, torch.Tensor]:
+    """Matches, evicts, allocates and inserts one prompt. Gives the hit, evicted and known lengths, and the row."""
+    cache, key = calls.tree, calls.key(tokens)
+    allocator, match = cache.token_to_kv_pool_allocator, cache.match_prefix(calls.match_params(key=key))
+    lock, prefix = cache.inc_lock_ref(match.last_device_node), calls.slots_of(match)
+    hit = prefix.numel()
     shortfall = len(tokens) - hit - allocator.available_size()
-    evicted = cache.evict(EvictParams(shortfall)).num_tokens_evicted if shortfall > 0 else 0
+    evicted = cache.evict(calls.evict_params(num_tokens=shortfall)).num_tokens_evicted if shortfall > 0 else 0
     if (fresh := allocator.alloc(len(tokens) - hit)) is None:
         raise BrokenRuleError(cache_rules.EVICTS_ENOUGH, Difference("alloc after eviction", "slots", "a refusal"))
-    row = torch.cat([match.device_indices, fresh]) if hit else fresh
-    known = cache.insert(InsertParams(key, row, prev_prefix_len=hit)).prefix_len
+    row = torch.cat([prefix, fresh]) if hit else fresh
+    known = cache.insert(calls.insert_params(key=key, value=row, prev_prefix_len=hit)).prefix_len
     cache.dec_lock_ref(match.last_device_node, lock.to_dec_params())
     return hit, evicted, known, row
 

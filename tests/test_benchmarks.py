@@ -88,7 +88,8 @@ def test_compare_replays_a_file(kvconform, write_lines, monkeypatch):
     monkeypatch.setitem(JOBS, "workload/prefill-only", JOBS["workload/prefill-only"].resized(3))
     path = write_lines(*({"input_length": 600, "output_length": 1, "hash_ids": [0, at]} for at in (1, 2, 3)))
     _, output = kvconform("compare", *QUICK, "--only", "prefill-only", "--against", "torch", "--workload", path)
-    assert "a request of input.jsonl (3 in all), prefill only" in output
+    for page_size in (1, 16, 64):
+        assert f"a request of input.jsonl (3 in all), prefill only, page {page_size}," in output
 
 
 def test_targets_are_judged_by_the_figures(monkeypatch):
@@ -101,7 +102,7 @@ def test_targets_are_judged_by_the_figures(monkeypatch):
     }
     session = Session(TORCH, TORCH, 0, {name: Race(JOBS[name], *each) for name, each in figures.items()})
     lines = [Line("flat", {17: 2.0, 23: 3.0}, False, False), Line("steep", {17: 2.0, 23: 3.1}, False, False)]
-    targets = list(cpu_targets.targets(session, lines, Replay("a file", 1, 1.0, 5.0)))
+    targets = list(cpu_targets.targets(session, lines, [Replay("a file", 1, 64, 1.0, 8.0)]))
     assert [target.met for target in targets] == [True, False, None, True, True, False, False, False, True, False]
     assert targets[6].measured == "0 of 1; not `cache.radix/match` 0.90x"
 

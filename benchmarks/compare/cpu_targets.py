@@ -1,9 +1,9 @@
-"""The targets of the backend torch on one thread of a CPU, against SGLang 0.5.19."""
+"""The targets of the backend torch on one thread of a CPU, against SGLang."""
 
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import kvconform
@@ -17,23 +17,27 @@ _SPEEDUPS = {
     "allocator.token/alloc-free": 50,
     "allocator.paged/alloc-free": 10,
     "allocator.paged/extend": 100,
+    "pool.req_to_token/write-run": 1,
+    "pool.req_to_token/write-cells": 1,
     "pool.mha/store": 1,
     "pool.mha/gather": 1,
     "pool.mla/store": 1,
     "pool.mla/gather": 1,
 }
-_REPLAY_SPEEDUP = 5
+_REPLAY_SPEEDUP, _REPLAY_SPEEDUP_ON_RUST = 8, 2
 _MOST_BY_POOL_SIZE, _MOST_BY_WORK, _HELP_SECONDS = 1.5, 12, 0.5
 
 
-def targets(session: Session, lines: list[Line], replay: Replay | None) -> Iterator[Target]:
+def targets(session: Session, lines: list[Line], replays: Iterable[Replay]) -> Iterator[Target]:
     races = session.races
     for name, least in _SPEEDUPS.items():
         if name in races:
             yield faster(f"`{name}`", least, races[name].own, races[name].rival)
-    if replay:
-        work = f"a request of {replay.name} ({replay.num_requests:,} in all), prefill only, pool of 2^{POOL_POWER}"
-        yield faster(work, _REPLAY_SPEEDUP, replay.own, replay.rival)
+    on_rust = session.rival is not None and any("core is Rust" in note for note in session.rival.notes)
+    for replay in replays:
+        work = f"a request of {replay.name} ({replay.num_requests:,} in all), prefill only"
+        work += f", page {replay.page_size}, pool of 2^{POOL_POWER}"
+        yield faster(work, _REPLAY_SPEEDUP_ON_RUST if on_rust else _REPLAY_SPEEDUP, replay.own, replay.rival)
     for line in lines:
         if not line.is_rival:
             growth, most = line.seconds[POWERS[-1]] / line.seconds[POWERS[0]], _MOST_BY_POOL_SIZE

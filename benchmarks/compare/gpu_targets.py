@@ -19,7 +19,7 @@ _CAPTURED = [
     *("compressor.decode_plan/ratio-4", "compressor.decode_plan/ratio-128"),
 ]
 _TOKENS = (1, 16, 256, 4096, 16384)
-_LEAST_SHARE = 0.8
+_LEAST_SHARE = 0.85
 
 
 def targets(session: Session) -> Iterator[Target]:

@@ -60,7 +60,10 @@ def _setting(session: Session) -> str:
     ]
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in wanted)
     load = f" Load average over the last five minutes: {os.getloadavg()[1]:.1f}." if hasattr(os, "getloadavg") else ""
-    return f"{hardware}. Python {platform.python_version()}, torch {torch.__version__}, {versions}.{load}"
+    notes = "".join(
+        f" In the rival, {note}." for note in (session.rival.notes if session.rival else ()) if "core" in note
+    )
+    return f"{hardware}. Python {platform.python_version()}, torch {torch.__version__}, {versions}.{notes}{load}"
 
 
 def _processor() -> str:

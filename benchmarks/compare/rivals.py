@@ -14,6 +14,7 @@ from kvconform.contract import Backend
 from kvconform.engine.errors import UnsupportedError
 
 _MEMORY_LAYER = "sglang.srt.mem_cache"
+_EXTENDING = ("allocator.paged", "multi_ended_allocator", "kv.alloc.chain")
 
 
 class InterpretedError(UnsupportedError):
@@ -34,20 +35,22 @@ def without_interpreter(rival: Backend | None) -> Iterator[None]:
 
 
 def _pytorch_paths() -> dict[str, Any]:
-    """Those of SGLang 0.5.19. In a release that has moved them, the calls count as interpreted."""
+    """Gives a stand-in for each kernel that this release has, with PyTorch code of its own for the same call."""
+    paths: dict[str, Any] = {
+        "memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": lambda pool: None
+    }  # It is unused.
+    if extend := _find("allocator.paged.alloc_extend_naive"):
+        paths |= {f"{module}.alloc_extend_kernel": _AsKernel(extend) for module in _EXTENDING}
+    if last_loc := _find("allocation.get_last_loc_torch"):
+        paths["allocation.get_last_loc_triton"] = last_loc
+    return {target: stand_in for target, stand_in in paths.items() if _find(target)}
+
+
+def _find(name: str) -> Any:
     try:
-        extend = _AsKernel(pkgutil.resolve_name(f"{_MEMORY_LAYER}.allocator.paged:alloc_extend_naive"))
-        paths = {
-            "allocator.paged.alloc_extend_kernel": extend,
-            "multi_ended_allocator.alloc_extend_kernel": extend,
-            "memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": lambda pool: None,  # Of a kernel that is not used.
-            "allocation.get_last_loc_triton": pkgutil.resolve_name(f"{_MEMORY_LAYER}.allocation:get_last_loc_torch"),
-        }
-        for target in paths:
-            pkgutil.resolve_name(f"{_MEMORY_LAYER}.{target}")
+        return pkgutil.resolve_name(f"{_MEMORY_LAYER}.{name}")
     except (AttributeError, ImportError):
-        return {}
-    return paths
+        return None
 
 
 class _AsKernel:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvconform.adapters.sglang.caches.direct import direct
 from kvconform.benchmarks.job import Job, Trial, create
 from kvconform.contract import Backend
-from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams, RadixKey
+from kvconform.contract.caches import EvictParams, MatchPrefixParams, RadixKey
 from kvconform.contract.caches.configs import CacheConfig, MambaRadixConfig, PageHashConfig, RadixConfig, SwaRadixConfig
 from kvconform.contract.tiers import InitLoadBackParams
 from kvconform.contract.tiers.configs import TieredConfig
@@ -26,18 +27,19 @@ TREES: dict[str, Callable[[int], CacheConfig]] = {
 }
 
 
-def _keys(count: int) -> list[RadixKey]:
+def _keys(count: int) -> list["array[int]"]:
     """Each has one of four system prompts, a document that about four keys share, and a question of its own."""
     random, quarter = np.random.default_rng(0), np.arange(KEY_TOKENS // 4)
     documents = random.integers(0, count // 4 + 1, count)
     blocks = np.stack([documents % 4, 4 + documents, 4 + documents, 5 + count + np.arange(count)], axis=1)
     tokens = (blocks[:, :, None] * len(quarter) + quarter).reshape(count, -1)
-    return [RadixKey(array("q", row.tobytes())) for row in tokens]
+    return [array("q", row.tobytes()) for row in tokens]
 
 
 class _Tree:
     def __init__(self, config: CacheConfig, backend: Backend, size: int) -> None:
         self.cache, self.keys = create(backend, config), _keys(size)
+        self.calls = direct(self.cache)
         self._allocator, self._device = self.cache.token_to_kv_pool_allocator, backend.device
         self._states = self.cache.mamba_allocator if config.mamba_size else None
         self.empty()
@@ -53,12 +55,14 @@ class _Tree:
         lens = (empty.to(self._device), empty, full.to(self._device), full)
         rows = self._allocator.alloc_extend(*lens, lens[0] - 1, len(self.keys) * KEY_TOKENS).view(-1, KEY_TOKENS)
         self._inserts = [
-            InsertParams(key, row, self._states and self._states.alloc(1))
+            self.calls.insert_params(
+                key=self.calls.key(key), value=row, mamba_value=self._states and self._states.alloc(1)
+            )
             for key, row in zip(self.keys, rows, strict=True)
         ]
 
     def insert(self) -> list[int]:
-        return [self.cache.insert(params).prefix_len for params in self._inserts]
+        return [self.calls.tree.insert(params).prefix_len for params in self._inserts]
 
     def refill(self) -> None:
         self.empty()
@@ -76,7 +80,8 @@ def _insert(sized: Callable[[int], CacheConfig], backend: Backend, size: int) ->
 def _match(sized: Callable[[int], CacheConfig], backend: Backend, size: int) -> Trial:
     tree = _Tree(sized(size), backend, size)
     tree.insert()
-    cache, matches = tree.cache, [MatchPrefixParams(key) for key in tree.keys]
+    calls = tree.calls
+    cache, matches = calls.tree, [calls.match_params(key=calls.key(key)) for key in tree.keys]
 
     def call() -> list[Any]:
         found = []
@@ -84,7 +89,7 @@ def _match(sized: Callable[[int], CacheConfig], backend: Backend, size: int) -> 
             match = cache.match_prefix(params)
             lock = cache.inc_lock_ref(match.last_device_node)
             cache.dec_lock_ref(match.last_device_node, lock.to_dec_params())
-            found.append(match.device_indices)
+            found.append(calls.slots_of(match))
         return found
 
     return Trial(call, tree.sizes)
@@ -93,7 +98,7 @@ def _match(sized: Callable[[int], CacheConfig], backend: Backend, size: int) -> 
 def _evict(sized: Callable[[int], CacheConfig], backend: Backend, size: int) -> Trial:
     tree = _Tree(sized(size), backend, size)
     tree.insert()
-    evict = partial(tree.cache.evict, EvictParams(PAGE))
+    evict = partial(tree.calls.tree.evict, tree.calls.evict_params(num_tokens=PAGE))
     return Trial(lambda: [evict().num_tokens_evicted for _ in range(size // 2)], tree.sizes, tree.refill)
 
 
@@ -112,7 +117,7 @@ def _through_host(backend: Backend, size: int) -> Trial:
         settle()
         found.append(cache.evict(EvictParams(slots)).num_tokens_evicted)
         for key in tree.keys:
-            match = cache.match_prefix(MatchPrefixParams(key))
+            match = cache.match_prefix(MatchPrefixParams(RadixKey(key)))
             found.append(cache.init_load_back(InitLoadBackParams(match.best_match_node, match.host_hit_length))[0])
         settle()
         return found

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import asdict
 from itertools import islice
 
+from kvconform.adapters.sglang.caches.direct import direct
 from kvconform.benchmarks.job import Job, Trial, create, require
 from kvconform.contract import Backend
 from kvconform.contract.caches.configs import RadixConfig
@@ -15,22 +16,23 @@ from kvconform.workload import prefill, serve
 PAGE, LONGEST = 64, 8192
 
 
-def whole_pages(request: Request) -> "array[int]":
+def whole_pages(request: Request, page_size: int = PAGE) -> "array[int]":
     tokens = request.prompt()
-    del tokens[len(tokens) // PAGE * PAGE :]
+    del tokens[len(tokens) // page_size * page_size :]
     return tokens
 
 
 def _prefill_only(backend: Backend, size: int) -> Trial:
     """The pool holds about a third of the new tokens, so most requests evict."""
     cache = create(backend, RadixConfig(size=max(size << 10, LONGEST), page_size=PAGE))
+    calls = direct(cache)
     prompts = [whole_pages(request) for _, request in islice(synthetic_requests(0, LONGEST), size)]
 
     def restore() -> None:
         cache.reset()
         cache.token_to_kv_pool_allocator.clear()
 
-    return Trial(lambda: [prefill(cache, tokens)[:3] for tokens in prompts], restore=restore)
+    return Trial(lambda: [prefill(calls, tokens)[:3] for tokens in prompts], restore=restore)
 
 
 def _serve(backend: Backend, size: int) -> Trial:
