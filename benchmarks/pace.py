@@ -4,6 +4,8 @@ CPU time alone is not enough there. A busy neighbour on the same core or the sam
 to a factor of two, for seconds at a time. So before each round a fixed *yardstick* is timed, and this clock runs
 slower by as much as the yardstick did. Its seconds are those of a machine on which the yardsticks take their
 nominal times.
+
+CPU time does not see an accelerator. There the clock gives wall time, and each timed call waits for the device.
 """
 
 import time
@@ -13,27 +15,29 @@ import numpy as np
 import torch
 
 from kvconform.benchmarks.job import Trial
-from kvconform.benchmarks.timing import cache_sweep
+from kvconform.benchmarks.timing import cache_sweep, clock
 
 _NOMINAL_CALLS, _NOMINAL_SWEEP = 50e-6, 15e-3
 _NUMBERS = np.arange(256)
-_rate = 1.0
+_CPU = torch.device("cpu")
+_rate, _device = 1.0, _CPU
 
 
 def paced_time() -> float:
     """Only the difference of two readings within one round has a meaning."""
-    return time.process_time() * _rate
+    return clock(_device)() * _rate
 
 
-def restore_and_set_pace(trial: Trial) -> None:
+def restore_and_set_pace(trial: Trial, device: torch.device = _CPU) -> None:
     """A job that is bound by memory has the sweep of the caches as its yardstick. The others have small calls."""
-    global _rate
-    if trial.restore is cache_sweep(torch.device("cpu")):
+    global _rate, _device
+    _device = device
+    if device.type == "cpu" and trial.restore is cache_sweep(_CPU):
         _rate = _NOMINAL_SWEEP / _seconds(trial.restore)
         return
     if trial.restore:
         trial.restore()
-    _rate = _NOMINAL_CALLS / min(_seconds(_small_calls), _seconds(_small_calls))
+    _rate = _NOMINAL_CALLS / min(_seconds(_small_calls), _seconds(_small_calls)) if device.type == "cpu" else 1.0
 
 
 def _small_calls() -> None:

@@ -52,8 +52,6 @@ def test_speed(benchmark, pytestconfig, choice, job):
 
 def _time(benchmark, trial, device, options):
     wait, now, paced = waiter(device), clock(device), str(options.benchmark_timer).endswith(paced_time.__name__)
-    if paced and device.type != "cpu":
-        pytest.fail(f"paced_time counts CPU time, and so cannot time {device}", pytrace=False)
 
     def call():
         trial.call()
@@ -61,7 +59,7 @@ def _time(benchmark, trial, device, options):
 
     def restore():
         if paced:
-            restore_and_set_pace(trial)
+            restore_and_set_pace(trial, device)
         elif trial.restore:
             trial.restore()
         wait()

@@ -141,6 +141,18 @@ def test_the_paced_clock_takes_out_what_slows_the_yardstick(monkeypatch, slowdow
     assert pace.paced_time() - start == pytest.approx(7)
 
 
+def test_on_an_accelerator_the_paced_clock_counts_the_wait_for_the_device(monkeypatch):
+    state = SimpleNamespace(wall=0.0)
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
+    monkeypatch.setattr(time, "perf_counter", lambda: state.wall)
+    monkeypatch.setattr(pace, "_rate", 0.5)
+    monkeypatch.setattr(pace, "_device", CPU)
+    pace.restore_and_set_pace(Trial(list), torch.device("cuda"))
+    start = pace.paced_time()
+    state.wall += 7
+    assert pace.paced_time() - start == 7
+
+
 def test_peak_memory_counts_torch_and_numpy_and_what_is_freed_again():
     def call():
         torch.ones(1 << 20, dtype=torch.uint8).numpy().copy()
