@@ -23,7 +23,7 @@ def _lacks_pages(at: Moment, *sizes: str) -> bool:
 
 
 def _runs_past_the_free_list(at: Moment) -> bool:
-    if at.config.component == "lifecycle":
+    if at.config.component.startswith("lifecycle"):
         calls = ("decode",) if at.config.size_swa else ("decode", "extend", "spec_decode")
         return at.named(*calls) and at.config.page_size > 1 and _requests_lack_room(at)
     if at.config.component == "allocator.paged":
