@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kvconform.contract import Backend
+from kvconform.contract.backend import StockOnly
 from kvconform.optimized.allocators.ascend import with_int32_slots
 from kvconform.optimized.backend import assemble, classes_in
 from kvconform.optimized.kernels import npu
@@ -32,6 +33,7 @@ def npu_backend(device: torch.device, operators: npu.Operators, fia: bool = Fals
         shared,
         factories={**shared.factories, **own},
         index_dtype=torch.int32,
+        padding_slots=StockOnly((0, -1)),
         keeps_padding_slot=False,
         watched_kernels=False,
         profile="sglang-0.5.19-ascend",

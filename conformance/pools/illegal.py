@@ -20,7 +20,8 @@ def cases() -> Iterator[Case]:
     for component, config, write in ((MHA, mha, op.SetKv), (MLA, mla, op.SetParts)):
         wrong: dict[str, list[Operation]] = {
             "slot-out-of-range": [
-                *(write(3, [4, slot], one, one) for slot in (12, -1)),
+                *(write(3, [4, slot], one, one) for slot in (12, -2)),
+                *(op.MoveSlots([4], [-1]), op.MoveSlots([0], [-2]), op.MoveSlots([0], [12]), op.Backup([-1])),
                 *(op.MoveSlots([4], [12]), op.MoveSlots([12], [4]), op.Backup([12]), op.Restore("b", [4, 12])),
             ],
             "repeated-slot": [

@@ -19,7 +19,7 @@ from kvconform.engine.values import Data, Value
 
 
 class Write(Operation, frozen=True):
-    rule = rules.STORE
+    rule, target_fields = rules.STORE, ("loc",)
     layer_id: Int
     loc: list[Int]
 
@@ -179,7 +179,7 @@ class Read(Operation, frozen=True):
 
 
 class MoveSlots(Operation, frozen=True):
-    op, rule = "move_kv_cache", rules.MOVE
+    op, rule, target_fields = "move_kv_cache", rules.MOVE, ("tgt_loc",)
     tgt_loc: list[Int]
     src_loc: list[Int]
 
@@ -198,7 +198,7 @@ class Backup(Operation, frozen=True):
 
 
 class Restore(Operation, frozen=True):
-    op, rule = "load_cpu_copy", rules.BACKUP
+    op, rule, target_fields = "load_cpu_copy", rules.BACKUP, ("indices",)
     backup: str
     indices: list[Int]
 

@@ -38,6 +38,7 @@ class ReadPage(Operation, frozen=True):
     """One page of every layer, as a transfer engine reads it: through the addresses and item lengths alone."""
 
     op, rule, returns = "read_page", rules.BUFFER_INFOS, True
+    calls_op = BufferInfos.op
     page: Int
 
     def run(self, subject: KvPool, context: Context) -> Value:

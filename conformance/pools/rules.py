@@ -6,12 +6,20 @@ STORE = Rule("pool.store", "Rows in the pool's dtype are stored as they are, in 
 CAST = Rule(
     "pool.cast",
     "Other values are divided by the scale in float32, rounded to their own dtype, and then rounded to the target's: "
-    "to nearest, ties to even.",
+    "to nearest, ties to even. In fnuz, a zero has no sign.",
 )
-CAST_OVERFLOW = Rule("pool.cast-overflow", "A value too large for the target saturates in e4m3fn, else is infinite.")
-CAST_NAN = Rule("pool.cast-nan", "A cast turns every NaN into the target's one NaN, and keeps its sign.")
+CAST_OVERFLOW = Rule(
+    "pool.cast-overflow", "A value too large for the target saturates in e4m3fn, is NaN in fnuz, else is infinite."
+)
+CAST_NAN = Rule(
+    "pool.cast-nan", "A cast turns every NaN into the target's one NaN, and keeps its sign. That of fnuz has none."
+)
 STRAY_WRITE = Rule("pool.stray-write", "A call changes no slot and no layer but those that it is told to write.")
 PADDING = Rule("pool.padding", "On a backend that declares it, writes to slot 0 change nothing.")
+MINUS_ONE = Rule(
+    "pool.padding-minus-one",
+    "On a backend that declares it, a row whose target is -1 changes no live slot, and the other rows are stored.",
+)
 READ = Rule("pool.read", "A read gives what the slots hold.")
 MOVE = Rule("pool.move", "A move copies whole slots in every layer, and all its reads come before its writes.")
 BACKUP = Rule("pool.backup", "A CPU copy is a snapshot of every layer, and loads into any slots.")
@@ -56,8 +64,8 @@ INDEX_STORE = Rule(
 INDEX_READ = Rule("index.read", "A read gives each request's keys and scales in token order, through its own pages.")
 DSA_POOL_ROW = Rule(
     "dsa-pool.row",
-    "A row is stored as in an MLA pool. If packed, each 128 values have the float32 scale `max|x| / 448` and the "
-    "e4m3fn bytes of `x * (1 / scale)`, and a zero stays a zero.",
+    "A row is stored as in an MLA pool. If packed, each 128 values have the float32 scale `max|x| / limit` and the "
+    "fp8 bytes of `x * (1 / scale)`, and a zero stays a zero. The limit is 448, or 224 in e4m3fnuz.",
 )
 DSA_POOL_MOVE = Rule(
     "dsa-pool.move", "A move carries each slot's index key and scale with its row, and no neighbour's."
@@ -73,7 +81,8 @@ DSV4_POOL_PAGE = Rule(
 )
 DSV4_POOL_QUANTIZE = Rule(
     "dsv4-pool.quantize",
-    "Each 64 values are divided by the smallest power of two that is not below `max(max|x|, floor) / 448`.",
+    "Each 64 values are divided by the smallest power of two that is not below `max(max|x|, floor) / limit`. "
+    "The limit is 448, or in e4m3fnuz the config's: 224 or 240.",
 )
 DSV4_POOL_STATE = Rule(
     "dsv4-pool.state", "A state pool's last row, and a ring that was cleared, have values 0 and scores minus infinity."

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from kvconform.contract.caches.configs import ALL_POLICIES, EVICTION_POLICIES
-from kvconform.contract.configs import DTYPE_NAMES, Config
+from kvconform.contract.configs import ALL_DTYPE_NAMES, DTYPE_NAMES, E4M3_NAMES, FNUZ_NAMES, Config
 from kvconform.contract.profiles import DEFAULT_PROFILE, LATER_OPTIONS, options_of, with_profile
 
 Mode = Literal["hardware", "interpreted", "emulated"]
@@ -17,6 +17,13 @@ Mode = Literal["hardware", "interpreted", "emulated"]
 
 class Unpromised(tuple[str, ...]):
     """Operations in `never_waits` that the port itself did not list. A wait in one is noted, and fails nothing."""
+
+
+class StockOnly(tuple[Any, ...]):
+    """Values of `dtypes` or `padding_slots` that hold for a built-in backend's own classes only.
+
+    A port that puts a class of its own into that backend has not declared them, and gets the field's default.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +36,12 @@ class Backend:
     index_dtype: torch.dtype | None = torch.int64
     """The width of the slots that its allocators return. None admits both int32 and int64."""
     dtypes: Collection[Any] = DTYPE_NAMES
-    """Each is a name such as "bfloat16", or a `torch.dtype`, which is taken for its name."""
+    """Each is a name such as "bfloat16", or a `torch.dtype`, which is taken for its name.
+
+    The default leaves out the two fnuz formats. `ALL_DTYPE_NAMES` has them too.
+    """
+    padding_slots: Collection[int] = (0,)
+    """The targets with which a write may mark a row as padding: 0 as in SGLang, -1 as in vLLM, or both."""
     page_sizes: Collection[int] | None = None
     """None stands for every power of two."""
     left_out: Collection[tuple[str, str]] = ()
@@ -88,16 +100,24 @@ class Backend:
 
     def __post_init__(self) -> None:
         """Refuses a declaration that names something unknown. A run also checks the components and operations."""
-        for name in ("dtypes", "page_sizes", "left_out", "eviction_policies"):
+        for name in ("dtypes", "padding_slots", "page_sizes", "left_out", "eviction_policies"):
             given = getattr(self, name)
             if isinstance(given, str) or not (isinstance(given, Collection) or (name, given) == ("page_sizes", None)):
                 raise ValueError(f"{name} must be a tuple, a list or a set, not {given!r}")
-        object.__setattr__(self, "dtypes", tuple(str(each).removeprefix("torch.") for each in self.dtypes))
-        if not self.follows_options or any(map(is_a_ports, self.factories.values())):
+        if not isinstance(self.dtypes, StockOnly):
+            object.__setattr__(self, "dtypes", tuple(str(each).removeprefix("torch.") for each in self.dtypes))
+        has_a_ports_factory = any(map(is_a_ports, self.factories.values()))
+        for name in ("dtypes", "padding_slots"):
+            if isinstance(getattr(self, name), StockOnly) and (has_a_ports_factory or self.own_classes):
+                object.__setattr__(self, name, getattr(Backend, name))
+        if not self.follows_options or has_a_ports_factory:
             object.__setattr__(self, "follows_later_options", False)
         options_of(self.profile)
         check_known("mode", [self.mode], get_args(Mode))
-        check_known("dtype", self.dtypes, DTYPE_NAMES)
+        check_known("dtype", self.dtypes, ALL_DTYPE_NAMES)
+        check_known("padding slot", self.padding_slots, [0, -1])
+        if not self.padding_slots:
+            raise ValueError("padding_slots must have 0, -1 or both")
         check_known("index_dtype", [self.index_dtype], [torch.int64, torch.int32, None])
         check_known("eviction policy", self.eviction_policies, ALL_POLICIES)
         if odd := [size for size in self.page_sizes or () if type(size) is not int or size < 1 or size & size - 1]:
@@ -137,12 +157,17 @@ class Backend:
     def field_limits(self) -> dict[str, Collection[Any]]:
         """The values that it takes, for each config field that its declaration can limit."""
         limits: dict[str, Collection[Any]] = {"dtype": self.dtypes, "eviction_policy": self.eviction_policies}
+        limits["fp8_dtype"] = [name for name in E4M3_NAMES if name in self.dtypes] or E4M3_NAMES[:1]
         if self.follows_later_options and set(self.eviction_policies) == set(EVICTION_POLICIES):
             limits["eviction_policy"] = ALL_POLICIES
         if self.page_sizes is not None:
             limits["page_size"] = self.page_sizes
         flags = {"is_eagle": self.eagle_keys, "need_sort": self.need_sort, "separate_namespaces": self.namespaces}
         return limits | {name: [False] for name, is_taken in flags.items() if not is_taken}
+
+    def refuses_rows(self, dtype: str) -> bool:
+        """Says whether a call may not pass or ask for rows of this dtype. Only fnuz rows need to be declared."""
+        return dtype in FNUZ_NAMES and dtype not in self.dtypes
 
     def fixed_options(self) -> Mapping[str, str]:
         """The options that it follows only at its profile's value, each with that value."""

@@ -5,8 +5,16 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import msgspec
 
-DtypeName = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
-DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
+DtypeName = Literal[
+    "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"
+]
+ALL_DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
+FNUZ_NAMES: tuple[DtypeName, ...] = ("float8_e4m3fnuz", "float8_e5m2fnuz")
+"""The fp8 formats of AMD's MI300. They have no infinity and no negative zero, and their one NaN is 0x80."""
+DTYPE_NAMES = tuple(name for name in ALL_DTYPE_NAMES if name not in FNUZ_NAMES)
+"""The dtypes that a backend takes unless it declares others."""
+E4M3_NAMES = ("float8_e4m3fn", "float8_e4m3fnuz")
+"""The formats that a pool's quantized values may have."""
 
 MergeRule = Literal["tokens", "tokens_per_request", "exact"]
 """How a paged allocator with `need_sort` estimates the pages that a batch needs, and so when it merges its lists."""
@@ -49,6 +57,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for name, values in literal_fields(type(self)).items():
             if name.endswith("_rule") and (value := getattr(self, name)) not in (None, *values):
                 raise ValueError(f"{name} must be one of {values}, not {value!r}")
+
+    def _one_of(self, values: tuple[str, ...], name: str) -> None:
+        if getattr(self, name) not in values:
+            raise ValueError(f"{name} must be one of {', '.join(values)}, not {getattr(self, name)!r}")
 
     def _at_least(self, least: int, *names: str) -> None:
         for name in names:
@@ -178,8 +190,7 @@ class KvPoolConfig(Config, frozen=True, kw_only=True):
         self._at_least(0, "start_layer")
         if self.size % self.page_size:
             raise ValueError(f"size {self.size} is not a multiple of page_size {self.page_size}")
-        if self.dtype not in DTYPE_NAMES:
-            raise ValueError(f"dtype must be one of {', '.join(DTYPE_NAMES)}, not {self.dtype!r}")
+        self._one_of(ALL_DTYPE_NAMES, "dtype")
 
 
 class MhaConfig(KvPoolConfig, frozen=True, kw_only=True):

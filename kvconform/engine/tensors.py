@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvconform.contract.configs import DtypeName
+
 MAX_TENSOR_BYTES = 1 << 28
 
-Dtype = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "uint8", "int8", "int32", "int64"]
+Dtype = Literal[DtypeName, "uint8", "int8", "int32", "int64"]
 Sizes = Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=MAX_TENSOR_BYTES)]], msgspec.Meta(max_length=8)]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import rules
+from kvconform.contract.configs import ALL_DTYPE_NAMES
 from kvconform.verdict.evidence import Evidence, by_component
 from kvconform.verdict.model import BackendReport, Report
 from kvconform.verdict.words import counted, listed
@@ -71,8 +72,11 @@ def _never_called(backend: BackendReport, facts: Facts) -> Iterator[str]:
 
 def _undeclared(facts: Facts) -> Iterator[str]:
     limits, usual = facts.limits, Limits()
-    if dtypes := [name for name in usual.dtypes if name not in limits.dtypes]:
+    if dtypes := [name for name in ALL_DTYPE_NAMES if name not in limits.dtypes]:
         yield f"Dtypes that the backend does not declare: {listed(dtypes)}."
+    if any(name.startswith("pool.") for name in facts.components):
+        for slot in {0, -1} - set(limits.padding_slots):
+            yield f"Slot {slot} as padding, which the backend does not declare."
     if limits.page_sizes is not None:
         yield f"Page sizes other than {listed(limits.page_sizes) or 'none'}."
     if policies := [name for name in usual.eviction_policies if name not in limits.eviction_policies]:

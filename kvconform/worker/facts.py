@@ -33,6 +33,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     follows_options: bool = True
     keeps_padding_slot: bool = True
     follows_later_options: bool = False
+    padding_slots: tuple[int, ...] = (0,)
 
 
 class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -84,6 +85,7 @@ def facts_of(backend: Backend, given_as: str = "") -> Facts:
         tuple(sorted(backend.left_out)),
         *(backend.namespaces, backend.eagle_keys, backend.need_sort, tuple(backend.eviction_policies)),
         *(backend.checks_calls, backend.follows_options, backend.keeps_padding_slot, backend.follows_later_options),
+        padding_slots=tuple(sorted(set(backend.padding_slots), reverse=True)),
     )
     return Facts(
         *(backend.name, backend.mode, device_label(backend.device), device_name(backend.device), backend.profile),

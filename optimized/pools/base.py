@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.configs import DTYPE_NAMES, KvPoolConfig
+from kvconform.contract.configs import ALL_DTYPE_NAMES, KvPoolConfig
 from kvconform.contract.pools import Scale, TransferCounter
-from kvconform.optimized.checks import check, check_vectors
+from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
-from kvconform.optimized.pools.slots import check_slots
+from kvconform.optimized.pools.slots import check_move, check_slots
 
-_DTYPES = frozenset(getattr(torch, name) for name in DTYPE_NAMES)
+_DTYPES = frozenset(getattr(torch, name) for name in ALL_DTYPE_NAMES)
 
 
 class KvPool(ABC):
@@ -48,9 +48,7 @@ class KvPool(ABC):
         self._transfer_counter = layer_transfer_counter
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
-        check_vectors(tgt_loc, src_loc)
-        self._check_slots(src_loc, written=False)
-        self._check_slots(tgt_loc, written=True)
+        check_move(tgt_loc, src_loc, self.size + self.page_size, self._debug)
         if len(tgt_loc):
             for block in self._blocks:
                 self._kernels.move(block, tgt_loc, src_loc)

@@ -14,21 +14,25 @@ from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.kernels.portable.rows import carried, cast
 from kvconform.optimized.pools.mla import MlaPool
-from kvconform.optimized.pools.pages import IndexPool, check_floats, quantize
+from kvconform.optimized.pools.pages import FNUZ_LIMITS, IndexPool, check_floats, quantize
 from kvconform.optimized.pools.slots import describe
 
 
 class DsaPool(MlaPool):
     def __init__(self, config: DsaConfig, kernels: Kernels, device: torch.device, index_ratio: int = 1) -> None:
         self._packed = config.packed
-        if config.packed:  # To the MLA pool, scales and rope values are 144 more e4m3fn columns.
+        if config.packed:  # To the MLA pool, scales and rope values are 144 more fp8 columns.
             config = msgspec.structs.replace(config, packed=False, qk_rope_head_dim=656 - 512)
         super().__init__(config, kernels, device)
         layer_ids = range(self.start_layer, self.end_layer + 1)
         with_pages = sorted({*layer_ids} - {*compress(layer_ids, config.skip_topk_layers)})
         self._index_numbers = {layer_id: number for number, layer_id in enumerate(with_pages)}
         index = Dsv4IndexConfig(
-            size=self.size * index_ratio, page_size=self.page_size, layer_num=len(with_pages), debug=config.debug
+            size=self.size * index_ratio,
+            page_size=self.page_size,
+            layer_num=len(with_pages),
+            fp8_dtype=config.fp8_dtype,
+            debug=config.debug,
         )
         self._index = IndexPool(index, kernels, device)
         block = self._index.block
@@ -49,7 +53,9 @@ class DsaPool(MlaPool):
             return
         check_floats(cache_k_nope, loc.numel(), 1, 512)
         check_floats(cache_k_rope, loc.numel(), 1, 64)
-        values, scales = quantize(cache_k_nope[:, 0], 128, None, self._kernels, self._debug)
+        values, scales = quantize(
+            cache_k_nope[:, 0], 128, None, self._kernels, self._debug, FNUZ_LIMITS.get(self.dtype)
+        )
         rope = cast(cache_k_rope[:, 0], torch.bfloat16, None)
         tail = torch.cat([scales.view(torch.float16), carried(rope)], dim=1).view(self.dtype)
         super().set_mla_kv_buffer(layer, loc, values[:, None], tail[:, None])
@@ -110,7 +116,7 @@ class DsaPool(MlaPool):
         return self.get_index_k_scale_buffer(layer_id, lengths, page_indices[None], seq_len, seq_len)
 
     def _pages(self, row: Tensor) -> Tensor:
-        pages = row[:: self.page_size].long() // self.page_size
+        pages = row[:: self.page_size].long().clamp(min=0) // self.page_size  # -1 must not be the last page.
         if self._debug:
             whole = pages[:, None] * self.page_size + torch.arange(self.page_size, device=row.device)
             check(pages.all() and (whole.flatten()[: len(row)] == row).all(), "expected a row from a page's start")

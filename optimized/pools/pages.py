@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.configs import DTYPE_NAMES
+from kvconform.contract.configs import ALL_DTYPE_NAMES
 from kvconform.contract.pools.dsv4 import Dsv4KvConfig, PackedRows, PagesConfig
 from kvconform.optimized.checks import check, check_range, check_vectors
 from kvconform.optimized.kernels import Kernels, Rows
 from kvconform.optimized.kernels.portable.rows import cast, widen
 from kvconform.optimized.pools.slots import check_slots
 
-_FLOATS = frozenset(getattr(torch, name) for name in DTYPE_NAMES)
+_FLOATS = frozenset(getattr(torch, name) for name in ALL_DTYPE_NAMES)
+FNUZ_LIMITS = {torch.float8_e4m3fnuz: 224}
+"""The limit that the quantizer gets for a format, unless a config names another."""
 
 
 def check_floats(rows: Tensor, *shape: int) -> None:
@@ -23,14 +25,19 @@ def check_floats(rows: Tensor, *shape: int) -> None:
         raise IllegalCallError(f"expected float rows {shape}, got {rows.dtype} {tuple(rows.shape)}")
 
 
-def quantize(rows: Tensor, group: int, floor: float | None, kernels: Kernels, debug: bool) -> tuple[Tensor, Tensor]:
-    """Turns `[tokens, width]` values into as many e4m3fn values, and `[tokens, width // group]` scales."""
+def quantize(
+    rows: Tensor, group: int, floor: float | None, kernels: Kernels, debug: bool, fnuz_limit: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Turns `[tokens, width]` values into as many fp8 values, and `[tokens, width // group]` scales.
+
+    The values are e4m3fn, or e4m3fnuz if there is a `fnuz_limit`. Only then does the kernel get a third argument.
+    """
     check(not debug or widen(rows).isfinite().all(), "a value to quantize is not finite")
     groups = torch.unflatten(rows, 1, (-1, group))
     if len(rows) == 0:
         scales = rows.new_empty(groups.shape[:2], dtype=torch.float32 if floor is None else torch.uint8)
-        return rows.new_empty(rows.shape, dtype=torch.float8_e4m3fn), scales
-    values, scales = kernels.quantize(groups, floor)
+        return rows.new_empty(rows.shape, dtype=torch.float8_e4m3fnuz if fnuz_limit else torch.float8_e4m3fn), scales
+    values, scales = kernels.quantize(groups, floor, *[fnuz_limit] if fnuz_limit else [])
     return values.flatten(1), scales
 
 
@@ -40,6 +47,7 @@ class PagePool:
     def __init__(self, config: PagesConfig, page_bytes: int, kernels: Kernels, device: torch.device) -> None:
         self.size, self.page_size, self.layer_num = config.size, config.page_size, config.layer_num
         self.device = device
+        self.fp8_dtype: torch.dtype = getattr(torch, config.fp8_dtype)
         self._debug, self._kernels = config.debug, kernels
         last_slot = self.size + (1 if config.spare_slots is None else config.spare_slots - 1)
         num_pages = last_slot // self.page_size + 1
@@ -75,7 +83,7 @@ class PagePool:
 class IndexPool(PagePool):
     def __init__(self, config: PagesConfig, kernels: Kernels, device: torch.device) -> None:
         super().__init__(config, (128 + 4) * config.page_size, kernels, device)
-        self._lanes = [self._lane(0, 128, torch.float8_e4m3fn), self._lane(128 * self.page_size, 4, torch.float32)]
+        self._lanes = [self._lane(0, 128, self.fp8_dtype), self._lane(128 * self.page_size, 4, torch.float32)]
 
     def get_index_k_with_scale_buffer(self, layer_id: int) -> Tensor:
         return self.block[self._layer(layer_id).start]
@@ -103,6 +111,7 @@ class IndexPool(PagePool):
         return keys, scales
 
     def move(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
+        src_loc = src_loc.clamp(min=0)  # A padding pair may have -1 as its source.
         for lane in self._lanes:
             if (rows := self._gather(lane, src_loc)).numel():
                 self._kernels.copy(Rows(lane, tgt_loc), Rows(rows), True)
@@ -112,14 +121,15 @@ class Dsv4KvPool(PagePool):
     def __init__(self, config: Dsv4KvConfig, kernels: Kernels, device: torch.device) -> None:
         super().__init__(config, 576 * (config.page_size - (-8 * config.page_size // 576)), kernels, device)
         self._floor = config.scale_floor
+        self._fnuz_limit = config.fnuz_limit or FNUZ_LIMITS.get(self.fp8_dtype)
         self._lanes = [
-            self._lane(0, 576, torch.float8_e4m3fn)[..., :448],
+            self._lane(0, 576, self.fp8_dtype)[..., :448],
             self._lane(0, 576, torch.bfloat16)[..., -64:],
             self._lane(576 * self.page_size, 8, torch.uint8)[..., :7],
         ]
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
-        return self.block[self._layer(layer_id).start].view(torch.float8_e4m3fn)
+        return self.block[self._layer(layer_id).start].view(self.fp8_dtype)
 
     def set_key_buffer(self, layer_id: int, loc: Tensor, cache_nope_fp8_rope_bf16_pack: PackedRows) -> None:
         pack = cache_nope_fp8_rope_bf16_pack
@@ -128,7 +138,7 @@ class Dsv4KvPool(PagePool):
     def set_key_buffer_fused(self, layer_id: int, loc: Tensor, cache_k: Tensor) -> None:
         check_floats(cache_k, loc.numel(), 512)
         nope, rope = cache_k[:, :448], cache_k[:, 448:]
-        values, scales = quantize(nope, 64, self._floor, self._kernels, self._debug)
+        values, scales = quantize(nope, 64, self._floor, self._kernels, self._debug, self._fnuz_limit)
         self.set_key_buffer(layer_id, loc, PackedRows(values, cast(rope, torch.bfloat16, None), scales))
 
 

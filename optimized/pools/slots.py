@@ -12,9 +12,17 @@ from kvconform.optimized.checks import check_range, check_unique, check_vectors
 def check_slots(loc: Tensor, num_slots: int, written: bool, debug: bool) -> None:
     check_vectors(loc)
     if debug:
-        check_range(loc, 0, num_slots, "slot")
+        check_range(loc, -1 if written else 0, num_slots, "slot")
         if written:
             check_unique(loc[loc > 0], "target slot")
+
+
+def check_move(tgt_loc: Tensor, src_loc: Tensor, num_slots: int, debug: bool) -> None:
+    """Checks both sides of a move. A source may be -1 only if its target is padding."""
+    check_vectors(tgt_loc, src_loc)
+    if debug:
+        check_slots(tgt_loc, num_slots, True, debug)
+        check_range(src_loc[(tgt_loc > 0) | (src_loc != -1)], 0, num_slots, "slot")
 
 
 def translate(mapping: Tensor | None, loc: Tensor, debug: bool) -> Tensor:

@@ -12,7 +12,7 @@ from kvconform.contract.pools.swa import SwaPoolConfig, WriteLoc
 from kvconform.optimized.checks import check, check_vectors
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.mha import MhaPool
-from kvconform.optimized.pools.slots import check_slots, translate
+from kvconform.optimized.pools.slots import check_move, check_slots, translate
 
 
 class _Snapshot(NamedTuple):
@@ -74,7 +74,8 @@ class SwaPool:
         return pool.get_kv_buffer(at)
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
-        peers = self._window_slots(tgt_loc, written=True), self._window_slots(src_loc, written=False)
+        peers = self.translate_loc_from_full_to_swa(tgt_loc), self.translate_loc_from_full_to_swa(src_loc)
+        check_move(*peers, self.size_swa + self.page_size, self._debug)  # Before the full pool changes.
         self.full_kv_pool.move_kv_cache(tgt_loc, src_loc)
         self.swa_kv_pool.move_kv_cache(*peers)
 

@@ -10,7 +10,7 @@ from kvconform.contract.pools import BufferInfos, TransferCounter
 from kvconform.reference.indices import as_list
 from kvconform.reference.pools import preconditions
 from kvconform.reference.pools.cast import as_bits
-from kvconform.reference.pools.slots import buffer_infos
+from kvconform.reference.pools.slots import buffer_infos, without_padding
 
 
 class KvPool(ABC):
@@ -54,7 +54,8 @@ class KvPool(ABC):
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
         """Copies whole slots in every layer, by way of a snapshot of the sources. Rules: pool.move."""
-        preconditions.move(tgt_loc, src_loc)
+        preconditions.move(tgt_loc, src_loc, self._num_slots)
+        tgt_loc, src_loc = without_padding(tgt_loc, src_loc)
         self.load_cpu_copy(self.get_cpu_copy(src_loc), tgt_loc)
 
     def get_cpu_copy(self, indices: Tensor) -> list[Tensor]:
@@ -86,12 +87,12 @@ class KvPool(ABC):
         return as_bits(buffer)[as_list(loc)].view(self.dtype)
 
     def _write(self, loc: Tensor, *writes: tuple[Tensor, Tensor]) -> None:
-        """Stores row `i` of each `(buffer, rows)` in slot `loc[i]`, unless that is the padding slot.
+        """Stores row `i` of each `(buffer, rows)` in slot `loc[i]`, unless that is a padding slot.
 
-        Rules: pool.padding, pool.stray-write.
+        Rules: pool.padding, pool.padding-minus-one, pool.stray-write.
         """
         preconditions.write(loc, self._num_slots, writes)
         for buffer, rows in writes:
             for slot, row in zip(as_list(loc), as_bits(rows), strict=True):
-                if slot != 0:
+                if slot not in preconditions.PADDING_SLOTS:
                     as_bits(buffer)[slot] = row

@@ -23,6 +23,7 @@ class Format(NamedTuple):
     overflow: float  # What a magnitude above `largest` becomes, after rounding.
     nan_bits: int
     bits_dtype: torch.dtype
+    is_fnuz: bool = False  # Its zero and its NaN have no sign. The NaN has the bits that -0 has elsewhere.
 
 
 FORMATS = {
@@ -31,6 +32,8 @@ FORMATS = {
     torch.bfloat16: Format(7, -126, (2 - 2**-7) * 2.0**127, math.inf, 0x7FC0, torch.int16),
     torch.float8_e4m3fn: Format(3, -6, 448, 448, 0x7F, torch.int8),
     torch.float8_e5m2: Format(2, -14, 57344, math.inf, 0x7F, torch.int8),
+    torch.float8_e4m3fnuz: Format(3, -7, 240, math.nan, -0x80, torch.int8, is_fnuz=True),
+    torch.float8_e5m2fnuz: Format(2, -15, 57344, math.nan, -0x80, torch.int8, is_fnuz=True),
 }
 
 
@@ -43,7 +46,8 @@ def cast(values: Tensor, dtype: torch.dtype, scale: Scale = None) -> Tensor:
     """Converts values to `dtype`. Values that have it already are kept as they are, and the scale is ignored.
 
     Others are divided by the scale in float32 and rounded back to their own dtype, then rounded to `dtype`. A NaN
-    becomes the one NaN that `FORMATS` gives for `dtype`. Every result has the sign of its input.
+    becomes the one NaN that `FORMATS` gives for `dtype`. Every result has the sign of its input, but a zero or a NaN
+    loses it in an fnuz format.
 
     Rules: pool.cast, pool.cast-nan, pool.store.
     """
@@ -55,12 +59,20 @@ def cast(values: Tensor, dtype: torch.dtype, scale: Scale = None) -> Tensor:
         divisor = _round(torch.tensor(float(scale), dtype=torch.float64), torch.float32)
         preconditions.scale(float(scale), float(divisor))
         magnitude = _round(_round(magnitude / divisor, torch.float32), values.dtype)
+    rounded = _round(magnitude, dtype)
+    is_negative = (as_bits(values) < 0) & _has_a_sign(magnitude, values.dtype) & _has_a_sign(rounded, dtype)
 
     target = FORMATS[dtype]
-    bits = as_bits(_round(magnitude, dtype).to(dtype))  # Exact: the value is one that `dtype` has.
-    bits = torch.where(magnitude.isnan(), target.nan_bits, bits)
+    bits = as_bits(rounded.to(dtype))  # Exact: the value is one that `dtype` has.
+    bits = torch.where(rounded.isnan(), target.nan_bits, bits)
     sign_bit = torch.iinfo(target.bits_dtype).min
-    return torch.where(as_bits(values) < 0, bits | sign_bit, bits).view(dtype)
+    return torch.where(is_negative, bits | sign_bit, bits).view(dtype)
+
+
+def _has_a_sign(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
+    """Marks the magnitudes that `dtype` has with either sign. Rules: pool.cast, pool.cast-nan."""
+    is_zero_or_nan = (magnitude == 0) | magnitude.isnan()
+    return ~(is_zero_or_nan & FORMATS[dtype].is_fnuz)
 
 
 def _round(magnitude: Tensor, dtype: torch.dtype) -> Tensor:

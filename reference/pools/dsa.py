@@ -15,22 +15,26 @@ from kvconform.reference.pools.cast import cast
 from kvconform.reference.pools.mla import MlaPool
 from kvconform.reference.pools.pages import IndexPool, as_bytes
 from kvconform.reference.pools.quantize import with_float_scales
-from kvconform.reference.pools.slots import buffer_infos
+from kvconform.reference.pools.slots import buffer_infos, without_padding
 
 
 class DsaPool(MlaPool):
     """The pool of DeepSeek sparse attention. It has `index_ratio` index slots for each slot of its rows."""
 
     def __init__(self, config: DsaConfig, index_ratio: int = 1) -> None:
-        # A packed row is an e4m3fn row whose second part has the bytes of four scales and of the rope values.
+        # A packed row is an fp8 row whose second part has the bytes of four scales and of the rope values.
         packed = msgspec.structs.replace(config, packed=False, qk_rope_head_dim=4 * 4 + 64 * 2)
         super().__init__(packed if config.packed else config)
         self._packed = config.packed
         skips = config.skip_topk_layers or [False] * self.layer_num
         self._indexed_ids = [layer_id for layer_id, skip in enumerate(skips, self.start_layer) if not skip]
-        self._index = IndexPool(
-            Dsv4IndexConfig(size=self.size * index_ratio, page_size=self.page_size, layer_num=len(self._indexed_ids))
+        index = Dsv4IndexConfig(
+            size=self.size * index_ratio,
+            page_size=self.page_size,
+            layer_num=len(self._indexed_ids),
+            fp8_dtype=config.fp8_dtype,
         )
+        self._index = IndexPool(index)
 
     def set_kv_buffer(
         self, layer: Layer, loc: Tensor, cache_k: Tensor, cache_v: Tensor | None, layer_id_override: int | None = None
@@ -43,7 +47,7 @@ class DsaPool(MlaPool):
         """Stores rows from their two parts. A packed pool first quantizes the latent part. Rules: dsa-pool.row."""
         if self._packed:
             preconditions.dsa_packed_rows(loc, cache_k_nope, cache_k_rope)
-            nope, scales = with_float_scales(cache_k_nope[:, 0])
+            nope, scales = with_float_scales(cache_k_nope[:, 0], self.dtype)
             rest = torch.cat([as_bytes(scales), as_bytes(cast(cache_k_rope[:, 0], torch.bfloat16))], dim=1)
             cache_k_nope, cache_k_rope = nope[:, None], rest.view(self.dtype)[:, None]
         super().set_mla_kv_buffer(layer, loc, cache_k_nope, cache_k_rope)
@@ -82,7 +86,7 @@ class DsaPool(MlaPool):
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
         """Copies each slot's row, index key and scale in every layer. Rules: dsa-pool.move."""
         self._move_rows(tgt_loc, src_loc)
-        self._index.move(as_list(tgt_loc), as_list(src_loc))
+        self._index.move(*map(as_list, without_padding(tgt_loc, src_loc)))
 
     def get_cpu_copy(self, indices: Tensor) -> Any:
         """Copies these rows, and the whole index pages that they lie in. Rules: dsa-pool.backup."""
@@ -106,7 +110,8 @@ class DsaPool(MlaPool):
         return super().get_kv_size_bytes() + sum(buffer.nbytes for buffer in self._index.buffers)
 
     def _move_rows(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
-        preconditions.move(tgt_loc, src_loc)
+        preconditions.move(tgt_loc, src_loc, self._num_slots)
+        tgt_loc, src_loc = without_padding(tgt_loc, src_loc)
         super().load_cpu_copy(super().get_cpu_copy(src_loc), tgt_loc)
 
     def _index_layer(self, layer_id: int) -> int:

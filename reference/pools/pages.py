@@ -9,7 +9,7 @@ from kvconform.contract.pools.dsv4 import Dsv4KvConfig, PackedRows, PagesConfig
 from kvconform.reference.indices import as_list
 from kvconform.reference.pools import preconditions
 from kvconform.reference.pools.cast import cast
-from kvconform.reference.pools.quantize import with_power_of_two_scales
+from kvconform.reference.pools.quantize import LIMITS, with_power_of_two_scales
 
 
 def as_bytes(rows: Tensor) -> Tensor:
@@ -28,6 +28,7 @@ class PagePool:
         self.page_size = config.page_size
         self.layer_num = config.layer_num
         self.device = torch.device("cpu")
+        self.fp8_dtype: torch.dtype = getattr(torch, config.fp8_dtype)
         num_pages = (self.size + self.page_size + 1) // self.page_size
         if config.spare_slots is not None:
             num_pages = math.ceil((self.size + config.spare_slots) / self.page_size)
@@ -42,9 +43,12 @@ class PagePool:
         raise NotImplementedError
 
     def _write(self, buffer: Tensor, slots: list[int], *parts: Tensor) -> None:
-        """Stores row `i` of each part in one run of `slots[i]`. Rules: pool.padding, pool.stray-write."""
+        """Stores row `i` of each part in one run of `slots[i]`. Padding rows are skipped.
+
+        Rules: pool.padding, pool.padding-minus-one, pool.stray-write.
+        """
         for slot, *row in zip(slots, *map(as_bytes, parts), strict=True):
-            if slot != 0:
+            if slot not in preconditions.PADDING_SLOTS:
                 for place, run in zip(self._byte_runs(buffer, slot), row, strict=True):
                     place.copy_(run)
 
@@ -100,6 +104,7 @@ class Dsv4KvPool(PagePool):
     def __init__(self, config: Dsv4KvConfig) -> None:
         super().__init__(config, math.ceil(584 * config.page_size / 576) * 576)
         self._floor = config.scale_floor
+        self._limit = config.fnuz_limit or LIMITS[self.fp8_dtype]
 
     def _byte_runs(self, buffer: Tensor, slot: int) -> list[Tensor]:
         page, offset = divmod(slot, self.page_size)
@@ -107,8 +112,8 @@ class Dsv4KvPool(PagePool):
         return [buffer[page, nope : nope + 448], buffer[page, rope : rope + 128], buffer[page, scales : scales + 7]]
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
-        """Gives a view of one layer's pages, as e4m3fn. Rules: dsv4-pool.page."""
-        return self._buffer(layer_id).view(torch.float8_e4m3fn)
+        """Gives a view of one layer's pages, as `fp8_dtype`. Rules: dsv4-pool.page."""
+        return self._buffer(layer_id).view(self.fp8_dtype)
 
     def set_key_buffer(self, layer_id: int, loc: Tensor, cache_nope_fp8_rope_bf16_pack: PackedRows) -> None:
         """Stores rows that the caller has quantized. Rules: dsv4-pool.page."""
@@ -119,7 +124,7 @@ class Dsv4KvPool(PagePool):
     def set_key_buffer_fused(self, layer_id: int, loc: Tensor, cache_k: Tensor) -> None:
         """Quantizes the first 448 values of each row, and stores the row. Rules: dsv4-pool.quantize."""
         preconditions.set_key_buffer_fused(loc, cache_k)
-        nope, scales = with_power_of_two_scales(cache_k[:, :448], self._floor)
+        nope, scales = with_power_of_two_scales(cache_k[:, :448], self._floor, self.fp8_dtype, self._limit)
         self.set_key_buffer(layer_id, loc, PackedRows(nope, cast(cache_k[:, 448:], torch.bfloat16), scales))
 
 

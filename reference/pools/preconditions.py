@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError
-from kvconform.contract.configs import DTYPE_NAMES
+from kvconform.contract.configs import ALL_DTYPE_NAMES
 from kvconform.contract.pools import Cells, KvPool, Request
 from kvconform.contract.pools.dsv4 import PackedRows
 from kvconform.contract.pools.hybrid_table import MambaRequestKv
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from kvconform.reference.pools.req_to_token import ReqToTokenPool
     from kvconform.reference.pools.swa import SwaPool
 
+PADDING_SLOTS = (0, -1)
+"""A write skips each row that has one of these as its target."""
+
 # Every KV pool
 
 
@@ -39,9 +42,9 @@ def sources(loc: Tensor, num_slots: int) -> None:
 
 
 def targets(loc: Tensor, num_slots: int) -> None:
-    """The slots lie in the pool, and only slot 0, the padding slot, repeats."""
-    sources(loc, num_slots)
-    require_distinct([slot for slot in as_list(loc) if slot != 0], "target slot")
+    """Each slot lies in the pool or is -1, and only the padding slots repeat."""
+    require_within(as_list(loc), -1, num_slots - 1, "slot")
+    require_distinct([slot for slot in as_list(loc) if slot not in PADDING_SLOTS], "target slot")
 
 
 def write(loc: Tensor, num_slots: int, writes: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -52,8 +55,13 @@ def write(loc: Tensor, num_slots: int, writes: Sequence[tuple[Tensor, Tensor]]) 
         require(list(rows.shape) == shape, f"rows have shape {list(rows.shape)}, not {shape}")
 
 
-def move(tgt_loc: Tensor, src_loc: Tensor) -> None:
+def move(tgt_loc: Tensor, src_loc: Tensor, num_slots: int) -> None:
+    """Each target has a source in the pool. Only the source of a padding slot may be -1."""
     require_same_length(tgt_loc=as_list(tgt_loc), src_loc=as_list(src_loc))
+    targets(tgt_loc, num_slots)
+    pairs = zip(as_list(tgt_loc), as_list(src_loc), strict=True)
+    read = [source for target, source in pairs if source != -1 or target not in PADDING_SLOTS]
+    require_within(read, 0, num_slots - 1, "slot")
 
 
 def load_cpu_copy(backup: list[Tensor], buffers: list[Tensor]) -> None:
@@ -72,7 +80,7 @@ def translate(mapping: Tensor | None, loc: Tensor) -> None:
 
 def cast(source: torch.dtype, target: torch.dtype) -> None:
     for dtype in (source, target):
-        require(str(dtype).removeprefix("torch.") in DTYPE_NAMES, f"{dtype} is not a dtype of KV rows")
+        require(str(dtype).removeprefix("torch.") in ALL_DTYPE_NAMES, f"{dtype} is not a dtype of KV rows")
 
 
 def scale(given: float, as_float32: float) -> None:
@@ -110,8 +118,7 @@ def swa_layer(layer_id: int, layer_ids: tuple[int, ...]) -> None:
 
 def swa_move(pool: SwaPool, window_tgt: Tensor, window_src: Tensor) -> None:
     """The move is legal in the window pool. The full pool goes first, and checks its own slots."""
-    targets(window_tgt, pool.size_swa + pool.page_size)
-    sources(window_src, pool.size_swa + pool.page_size)
+    move(window_tgt, window_src, pool.size_swa + pool.page_size)
 
 
 def swa_load_cpu_copy(backup: Any, indices: Tensor) -> None:
@@ -163,7 +170,7 @@ def hisparse_cpu_copy() -> NoReturn:
 
 def set_index_keys(pool: PagePool, loc: Tensor, index_k: Tensor, scales: Tensor) -> None:
     targets(loc, pool.size + pool.page_size)
-    _shape("index_k", index_k, [len(loc), 128], torch.float8_e4m3fn)
+    _shape("index_k", index_k, [len(loc), 128], pool.fp8_dtype)
     _shape("index_k_scale", scales, [len(loc), 1], torch.float32)
 
 
@@ -180,7 +187,7 @@ def get_index_keys(
 
 def set_key_buffer(pool: PagePool, loc: Tensor, pack: PackedRows) -> None:
     targets(loc, pool.size + pool.page_size)
-    _shape("k_nope_fp8", pack.k_nope_fp8, [len(loc), 448], torch.float8_e4m3fn)
+    _shape("k_nope_fp8", pack.k_nope_fp8, [len(loc), 448], pool.fp8_dtype)
     _shape("k_rope_bf16", pack.k_rope_bf16, [len(loc), 64], torch.bfloat16)
     _shape("scale_k_nope_ue8m0", pack.scale_k_nope_ue8m0, [len(loc), 7], torch.uint8)
 
@@ -212,6 +219,7 @@ def host_free(slots: list[int], allocated: set[int]) -> None:
 
 def host_backup(pool: HostPool, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor) -> None:
     _transfer(pool, device_pool, host_indices, device_indices)
+    sources(device_indices, device_pool.size + pool.page_size)
     require_distinct(as_list(host_indices), "host slot")
 
 
@@ -224,7 +232,6 @@ def host_load(pool: HostPool, device_pool: KvPool, host_indices: Tensor, device_
 def _transfer(pool: HostPool, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor) -> None:
     require(device_pool is pool.device_pool, "the host pool was built for another device pool")
     require_within(as_list(host_indices), 0, pool.size - 1, "host slot")
-    sources(device_indices, device_pool.size + pool.page_size)
     require_same_length(host_indices=host_indices, device_indices=device_indices)
 
 

@@ -1,4 +1,4 @@
-"""How a pool translates slots through a mapping, and how it describes its buffers."""
+"""How a pool translates slots through a mapping, which pairs a move skips, and how it describes its buffers."""
 
 from torch import Tensor
 
@@ -15,6 +15,12 @@ def look_up(mapping: Tensor | None, loc: Tensor) -> Tensor:
     preconditions.translate(mapping, loc)
     assert mapping is not None
     return as_tensor(int(mapping[slot]) for slot in as_list(loc.flatten())).view(loc.shape)
+
+
+def without_padding(tgt_loc: Tensor, src_loc: Tensor) -> tuple[Tensor, Tensor]:
+    """Leaves out the pairs of a move whose target is padding. Rules: pool.padding, pool.padding-minus-one."""
+    kept = [at for at, slot in enumerate(as_list(tgt_loc)) if slot not in preconditions.PADDING_SLOTS]
+    return tgt_loc[kept], src_loc[kept]
 
 
 def buffer_infos(buffers: list[Tensor], rows_per_item: int = 1) -> BufferInfos:

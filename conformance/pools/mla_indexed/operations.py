@@ -24,7 +24,7 @@ class SetKv(SetRow, frozen=True):
 
 
 class SetIndexK(Operation, frozen=True):
-    op, rule = "set_index_k_buffer", rules.INDEX_K
+    op, rule, target_fields = "set_index_k_buffer", rules.INDEX_K, ("loc",)
     layer_id: Int
     loc: list[Int]
     index_k: TensorRecord

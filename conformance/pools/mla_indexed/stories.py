@@ -129,8 +129,8 @@ def illegal() -> Iterator[Case]:
     one, two, three, four = (rows("float16", [1] * width, [2] * width) for width in (1, 2, 3, 4))
     wrong: dict[str, list[Operation]] = {
         "slot-out-of-range": [
-            *(op.SetIndexK(3, [4, slot], four) for slot in (12, -1)),
-            *(op.SetKv(3, [4, slot], two, one) for slot in (12, -1)),
+            *(op.SetIndexK(3, [4, slot], four) for slot in (12, -2)),
+            *(op.SetKv(3, [4, slot], two, one) for slot in (12, -2)),
         ],
         "repeated-slot": [op.SetIndexK(3, [5, 5], four), op.SetKv(3, [5, 5], three)],
         "layer-out-of-range": [op.SetIndexK(2, [4, 5], four), op.SetIndexK(5, [4, 5], four), op.ReadIndexK(2, [4])],

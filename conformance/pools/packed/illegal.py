@@ -45,7 +45,7 @@ def _dsa() -> Iterator[Case]:
         stories.HISPARSE_DSA,
         *(Call(op.Register(320)), Call(SetEntries([(64, 70), (65, 70), (66, 192)]))),
         slot_out_of_range=[
-            *(op.SetParts(0, [slot], one, one) for slot in (-1, 66, 320)),
+            *(op.SetParts(0, [slot], one, one) for slot in (-2, 66, 320)),
             *(op.FullToDevice([-2]), index_keys(0, [320], 1), op.Transfer([192], [64])),
         ],
         repeated_slot=[op.SetParts(0, [64, 65], two, two), op.Transfer([64, 64], [65, 66])],
@@ -57,7 +57,7 @@ def _dsv4() -> Iterator[Case]:
     keys, halves = filled(torch.float8_e4m3fn, 128, 1), filled(torch.bfloat16, 128, 1)
     yield from _refused(
         stories.INDEX,
-        slot_out_of_range=[index_keys(0, [-1], 1), op.GetIndex(0, [65], [[1, 3]]), op.GetIndex(0, [1], [[-1]])],
+        slot_out_of_range=[index_keys(0, [-2], 1), op.GetIndex(0, [65], [[1, 3]]), op.GetIndex(0, [1], [[-1]])],
         repeated_slot=[index_keys(0, [5, 5], 1, 2)],
         wrong_shape=[
             *(index_keys(0, [5], 1, 2), op.SetIndex(0, [5], keys, filled(torch.float32, 2, 1))),
@@ -69,7 +69,7 @@ def _dsv4() -> Iterator[Case]:
     row = sparse_row((1, 512), {0: 1})
     yield from _refused(
         stories.KEYS,
-        slot_out_of_range=[op.SetPack(0, [12], *pack(1)), op.SetFused(0, [-1], row), op.SetFused(1, [4], row)],
+        slot_out_of_range=[op.SetPack(0, [12], *pack(1)), op.SetFused(0, [-2], row), op.SetFused(1, [4], row)],
         repeated_slot=[op.SetPack(0, [5, 5], *pack(1, 2))],
         wrong_shape=[
             *(op.SetPack(0, [5], nope, rope, filled(torch.uint8, 8, 1)), op.SetFused(0, [5, 6], row)),

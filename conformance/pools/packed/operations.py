@@ -21,7 +21,7 @@ from kvconform.engine.values import Data, Value
 
 
 class SetIndex(Operation, frozen=True):
-    op, rule = "set_index_k_scale_buffer", rules.INDEX_STORE
+    op, rule, target_fields = "set_index_k_scale_buffer", rules.INDEX_STORE, ("loc",)
     layer_id: Int
     loc: list[Int]
     index_k: TensorRecord
@@ -93,11 +93,13 @@ class NoBackup(Operation, frozen=True):
 
 
 class Restore(pool_op.Restore, frozen=True):
-    rule = rules.DSA_POOL_BACKUP
+    """Its slots are a row from the start of a page, so none is padding."""
+
+    rule, target_fields = rules.DSA_POOL_BACKUP, ()
 
 
 class Transfer(Operation, frozen=True):
-    op, rule = "transfer_values_on_device", rules.DSA_POOL_TRANSFER
+    op, rule, target_fields = "transfer_values_on_device", rules.DSA_POOL_TRANSFER, ("dst_indices",)
     dst_indices: list[Int]
     src_indices: list[Int]
 
@@ -108,6 +110,7 @@ class Transfer(Operation, frozen=True):
 
 
 class WriteKeys(Operation, frozen=True):
+    target_fields = ("loc",)
     layer_id: Int
     loc: list[Int]
 

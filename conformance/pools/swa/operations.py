@@ -25,7 +25,7 @@ def fields(pool: SwaPool, config: SwaPoolConfig) -> Fields:
 class SetKv(Operation, frozen=True):
     """`loc` has slots of the layer's own pool. With `swa_loc`, it has full slots, and the two go in as a pair."""
 
-    op, rule = "set_kv_buffer", rules.SWA_POOL_STORE
+    op, rule, target_fields = "set_kv_buffer", rules.SWA_POOL_STORE, ("loc", "swa_loc")
     layer_id: Int
     loc: list[Int]
     cache_k: TensorRecord

@@ -79,7 +79,8 @@ class ReqToTokenPool(Protocol):
 class KvPool(Protocol):
     """A pool of KV rows `[tokens, heads, dim]`. Layer ids run from `start_layer` to `end_layer`, both included.
 
-    A write skips rows whose target is slot 0, the padding slot. No other target may repeat. Reads may repeat.
+    A write skips rows whose target is a padding slot: 0, or -1 on a backend that declares it. No other target may
+    repeat. Reads may repeat.
     """
 
     size: int
@@ -108,7 +109,10 @@ class KvPool(Protocol):
         """Sets the counter on which the getters wait. With None they wait for nothing."""
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
-        """Copies whole slots in every layer. All reads come before all writes."""
+        """Copies whole slots in every layer. All reads come before all writes.
+
+        A pair whose target is padding may have -1 as its source.
+        """
 
     def get_cpu_copy(self, indices: Tensor) -> Any:
         """Takes a snapshot of these slots in every layer. Each pool chooses the snapshot's form."""

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvconform.contract.configs import MlaConfig
+from kvconform.contract.configs import E4M3_NAMES, MlaConfig
 from kvconform.contract.pools import BufferInfos, MlaPool
 
 
@@ -14,14 +14,19 @@ class DsaConfig(MlaConfig, frozen=True, kw_only=True):
     component = "pool.dsa"
     page_size: int = 64
     packed: bool = False
-    """If set, a row is 656 bytes: 512 e4m3fn values, a float32 scale per 128 of them, and 64 bfloat16 rope values."""
+    """If set, a row is 656 bytes: 512 values in `dtype`, a float32 scale per 128 of them, and 64 bfloat16 values."""
     skip_topk_layers: tuple[bool, ...] = ()
     """If given, it says for each layer whether that reuses another's top-k, and so has no index pages."""
+    fp8_dtype: str = "float8_e4m3fn"
+    """The format of the index keys: "float8_e4m3fn" or "float8_e4m3fnuz"."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.packed and (self.dtype, self.kv_lora_rank, self.qk_rope_head_dim) != ("float8_e4m3fn", 512, 64):
-            raise ValueError("packed rows need dtype float8_e4m3fn, kv_lora_rank 512 and qk_rope_head_dim 64")
+        self._one_of(E4M3_NAMES, "fp8_dtype")
+        if self.packed and (self.dtype not in E4M3_NAMES or (self.kv_lora_rank, self.qk_rope_head_dim) != (512, 64)):
+            raise ValueError(
+                "packed rows need dtype float8_e4m3fn or float8_e4m3fnuz, kv_lora_rank 512 and qk_rope_head_dim 64"
+            )
         if len(self.skip_topk_layers) not in (0, self.layer_num):
             raise ValueError(f"skip_topk_layers has {len(self.skip_topk_layers)} entries, not {self.layer_num}")
 
@@ -43,14 +48,14 @@ class HiSparseDsaConfig(DsaConfig, frozen=True, kw_only=True):
 class IndexPool(Protocol):
     """A pool of index keys that the caller has quantized.
 
-    A page holds `page_size` keys of 128 e4m3fn bytes, then `page_size` float32 scales.
+    A page holds `page_size` keys of 128 bytes in the config's `fp8_dtype`, then `page_size` float32 scales.
     """
 
     def get_index_k_with_scale_buffer(self, layer_id: int) -> Tensor:
         """Gives a view of one layer, as uint8 `[pages, 132 * page_size]`."""
 
     def set_index_k_scale_buffer(self, layer_id: int, loc: Tensor, index_k: Tensor, index_k_scale: Tensor) -> None:
-        """Stores keys `[tokens, 128]` with scales `[tokens]` or `[tokens, 1]`. Slot 0 is padding."""
+        """Stores keys `[tokens, 128]` with scales `[tokens]` or `[tokens, 1]`. Padding rows are skipped."""
 
     def get_index_k_scale_buffer(
         self, layer_id: int, seq_len_tensor: Tensor, page_indices: Tensor, seq_len_sum: int, max_seq_len: int

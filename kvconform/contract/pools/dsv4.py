@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from torch import Tensor
 
-from kvconform.contract.configs import Config
+from kvconform.contract.configs import E4M3_NAMES, Config
 from kvconform.contract.pools import BufferInfos, TransferCounter
 from kvconform.contract.pools.dsa import IndexPool
 
@@ -29,9 +29,12 @@ class PagesConfig(Config, frozen=True, kw_only=True):
 
     If not, it has `(size + page_size + 1) // page_size` pages.
     """
+    fp8_dtype: str = "float8_e4m3fn"
+    """The format of the quantized values: "float8_e4m3fn" or "float8_e4m3fnuz"."""
     debug: bool = False
 
     def __post_init__(self) -> None:
+        self._one_of(E4M3_NAMES, "fp8_dtype")
         if self.spare_slots is not None:
             self._at_least(self.page_size, "spare_slots")
         self._at_least(1, "size", "page_size")
@@ -52,11 +55,19 @@ class Dsv4KvConfig(PagesConfig, frozen=True, kw_only=True):
     component = "pool.dsv4_kv"
     scale_floor: float = 1e-4
     """A group's largest magnitude counts as at least this. SGLang's CUDA quantizer has 1e-4, its Triton one 1e-8."""
+    fnuz_limit: int | None = None
+    """With float8_e4m3fnuz, the magnitude that a scaled group must not exceed: 224 if not given, or 240.
+
+    SGLang's C++ quantizers have 224, and its Triton one 240. With float8_e4m3fn the limit is always 448.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 1e-30 <= self.scale_floor <= 1:
             raise ValueError(f"scale_floor must be from 1e-30 to 1, not {self.scale_floor}")
+        if self.fnuz_limit is not None and (self.fnuz_limit not in (224, 240) or self.fp8_dtype != "float8_e4m3fnuz"):
+            found = f"{self.fnuz_limit} with {self.fp8_dtype}"
+            raise ValueError(f"fnuz_limit must be 224 or 240, with fp8_dtype float8_e4m3fnuz, not {found}")
 
 
 class HiSparseC4Config(Dsv4KvConfig, frozen=True, kw_only=True):
@@ -88,6 +99,9 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
     enable_hisparse: bool = False
     spare_page_rule: SparePageRule | None = None
     scale_floor: float = 1e-4
+    fp8_dtype: str = "float8_e4m3fn"
+    fnuz_limit: int | None = None
+    """This field and the two before it go to the parts, whose configs describe them."""
     debug: bool = False
 
     def __post_init__(self) -> None:
@@ -112,7 +126,7 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
         ratios, page = self.compression_ratios, self.page_size
         spare, window_spare = (None, None) if self.spare_page_rule in (None, "own_page") else (page, self.swa_page_size)
         index: dict[str, Any] = {"spare_slots": None} if self.spare_page_rule == "model_page_for_keys" else {}
-        keys: dict[str, Any] = {"scale_floor": self.scale_floor, "debug": self.debug}
+        keys = {name: getattr(self, name) for name in ("scale_floor", "fp8_dtype", "fnuz_limit", "debug")}
         window: dict[str, Any] = {
             "page_size": self.swa_page_size,
             "layer_num": len(ratios),
@@ -124,7 +138,7 @@ class Dsv4Config(Config, frozen=True, kw_only=True):
             Dsv4KvConfig(size=self.swa_size, **window, **keys),
             (HiSparseC4Config if self.enable_hisparse else Dsv4KvConfig)(size=self.c4_size, **c4, **keys),
             Dsv4KvConfig(size=self.c128_size, **c128, **keys),
-            Dsv4IndexConfig(size=32 * self.c128_size, **c4 | index, debug=self.debug),
+            Dsv4IndexConfig(size=32 * self.c128_size, **c4 | index, fp8_dtype=self.fp8_dtype, debug=self.debug),
         )
 
 
@@ -132,7 +146,7 @@ class PackedRows(NamedTuple):
     """A batch of quantized keys. SGLang's class is `NopeFp8RopeBf16Pack`."""
 
     k_nope_fp8: Tensor
-    """The quantized values, as e4m3fn `[tokens, 448]`."""
+    """The quantized values, as `[tokens, 448]` in the pool's `fp8_dtype`."""
     k_rope_bf16: Tensor
     """The rope values, as bfloat16 `[tokens, 64]`."""
     scale_k_nope_ue8m0: Tensor
@@ -159,7 +173,7 @@ class Dsv4KvPool(Protocol):
     """A pool of quantized keys in pages of `584 * page_size` bytes, rounded up to a multiple of 576.
 
     Offset `o` has its nope and rope values at byte `576 * o`, and its scales at byte `576 * page_size + 8 * o`. The
-    eighth scale byte and the page's tail are never written. Slot 0 is padding.
+    eighth scale byte and the page's tail are never written. Padding rows are skipped.
     """
 
     size: int
@@ -167,7 +181,7 @@ class Dsv4KvPool(Protocol):
     layer_num: int
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
-        """Gives a view of one layer, as e4m3fn `[pages, bytes]`."""
+        """Gives a view of one layer, as `[pages, bytes]` in its `fp8_dtype`."""
 
     def set_key_buffer(self, layer_id: int, loc: Tensor, cache_nope_fp8_rope_bf16_pack: PackedRows) -> None:
         """Stores rows that the caller has quantized."""
@@ -175,7 +189,8 @@ class Dsv4KvPool(Protocol):
     def set_key_buffer_fused(self, layer_id: int, loc: Tensor, cache_k: Tensor) -> None:
         """Quantizes finite rows `[tokens, 512]`, and stores them.
 
-        A group's scale is the smallest power of two that is not below `max(max|x|, scale_floor) / 448`.
+        A group's scale is the smallest power of two that is not below `max(max|x|, scale_floor) / limit`. The limit
+        is 448, or with float8_e4m3fnuz the config's `fnuz_limit`.
         """
 
 

@@ -41,10 +41,10 @@ def move(buffer: Tensor, targets: Tensor, sources: Tensor) -> None:
             _put(some, into[row : row + num_rows], _get(some, out_of[row : row + num_rows]))
 
 
-def quantize(groups: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
+def quantize(groups: Tensor, floor: float | None, fnuz_limit: int | None = None) -> tuple[Tensor, Tensor]:
     """Calls the portable kernel on as many rows at a time as stay in the cache, since it makes a dozen passes."""
     step = max(_CHUNK_BYTES // (4 * groups.shape[1] * groups.shape[2]), 1)
-    pieces = [portable_quantize(groups[start : start + step], floor) for start in range(0, len(groups), step)]
+    pieces = [portable_quantize(piece, floor, fnuz_limit) for piece in torch.split(groups, step)]
     values, scales = (torch.cat(kind) for kind in zip(*pieces, strict=True))
     return values, scales
 
@@ -53,8 +53,8 @@ def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
     into, out_of = _bits(target.pages), _bits(source.pages)
     count = next(side.slots.numel() for side in (target, source) if side.slots is not None)
     to, of = (np.arange(count) if side.slots is None else side.slots.numpy() for side in (target, source))
-    if skip_padding and np.count_nonzero(to) < count:
-        to, of = to[to != 0], of[to != 0]
+    if skip_padding and _has_padding(to):
+        to, of = to[to > 0], of[to > 0]
     (to_page, to_offset), (of_page, of_offset) = _places(into, to), _places(out_of, of)
     step = max(_CHUNK_BYTES // into[:, 0, 0].nbytes, 1)
     for start in range(0, len(to), step):
@@ -76,9 +76,14 @@ def _get(buffer: Bits, slots: Bits) -> Bits:
     return buffer.take(slots, axis=1) if buffer.flags.c_contiguous else np.ascontiguousarray(buffer[:, slots])
 
 
+def _has_padding(slots: Bits) -> bool:
+    """Says whether any slot is 0 or -1. On a short vector, `argmin` is much quicker than `min`."""
+    return bool(len(slots) and slots[slots.argmin()] <= 0)
+
+
 def _put(buffer: Bits, slots: Bits, rows: Bits) -> None:
-    if np.count_nonzero(slots) < len(slots):
-        slots, rows = slots[slots != 0], rows[:, slots != 0]
+    if _has_padding(slots):
+        slots, rows = slots[slots > 0], rows[:, slots > 0]
     buffer[:, slots] = rows
 
 

@@ -1,7 +1,7 @@
 """Writes of KV rows through Ascend's two operators. All other device work is the portable kernels'.
 
 Padding rows land in slot 0, whose content is undefined. `npu_scatter_nd_update_` cannot skip a row.
-`_npu_reshape_and_cache` skips a negative slot in its source, but no document promises that, so none is passed.
+`_npu_reshape_and_cache` skips a negative slot in its source, but no document promises that, so -1 goes as 0.
 """
 
 import math
@@ -56,7 +56,7 @@ def _scatter(operators: Operators, pages: Tensor, slots: Tensor, rows: Tensor) -
     """
     pages, updates = _listed(pages), _operand(rows)
     if pages.is_contiguous():
-        operators.npu_scatter_nd_update_(pages.flatten(0, 1), slots.contiguous().view(-1, 1), updates)
+        operators.npu_scatter_nd_update_(pages.flatten(0, 1), slots.clamp(min=0).view(-1, 1), updates)
         return
     (num_pages, page_size), width = pages.shape[:2], pages[0, 0].numel()
     piece = math.gcd(width, *pages.stride()[:2])
@@ -73,7 +73,7 @@ def store_pair(operators: Operators, page_size: int, slots: Tensor, *parts: tupl
     key, value = (_narrow_operand(cast(rows[0], buffer.dtype, scale)) for buffer, rows, scale in parts)
     key_cache, value_cache = (_narrow_operand(buffer.view(-1, page_size, *buffer.shape[2:])) for buffer, _, _ in parts)
     operators._npu_reshape_and_cache(
-        key=key, value=value, key_cache=key_cache, value_cache=value_cache, slot_indices=slots.int().contiguous()
+        key=key, value=value, key_cache=key_cache, value_cache=value_cache, slot_indices=slots.int().clamp(min=0)
     )
 
 

@@ -10,8 +10,17 @@ import math
 import torch
 from torch import Tensor
 
-_MANTISSA_BIAS_AND_LAST_CODE = {torch.float8_e4m3fn: (3, 7, 0x7E), torch.float8_e5m2: (2, 15, 0x7C)}
-"""The last code is what an overflow becomes: 448 in e4m3fn, and infinity in e5m2. The codes above it are NaN."""
+_MANTISSA_BIAS_AND_LAST_CODE = {
+    torch.float8_e4m3fn: (3, 7, 0x7E),
+    torch.float8_e5m2: (2, 15, 0x7C),
+    torch.float8_e4m3fnuz: (3, 8, 0x80),
+    torch.float8_e5m2fnuz: (2, 16, 0x80),
+}
+"""The last code is what an overflow becomes: 448 in e4m3fn, and infinity in e5m2. The codes above it are NaN.
+
+In an fnuz format, the last code is the one NaN. It has the bits that would be -0.
+"""
+_FNUZ_NAN = 0x80
 
 
 def widen(values: Tensor) -> Tensor:
@@ -23,6 +32,8 @@ def widen(values: Tensor) -> Tensor:
     magnitude = torch.where(code < 1 << mantissa, code.float() * 2.0 ** (1 - bias - mantissa), normal)
     if values.dtype == torch.float8_e5m2:
         magnitude.masked_fill_(code == last, math.inf)
+    if last == _FNUZ_NAN:
+        return torch.where(bits < 0, -magnitude, magnitude).masked_fill_(bits == -_FNUZ_NAN, math.nan)
     magnitude.masked_fill_(code > last, math.nan)
     return (magnitude.view(torch.int32) | (bits & -(1 << 31))).view(torch.float32)
 
@@ -39,5 +50,8 @@ def narrow(wide: Tensor, dtype: torch.dtype) -> Tensor:
     exponent = 1 - bias + dropped
     subnormal = (magnitude.view(torch.float32) + 2.0**exponent).view(torch.int32) - ((127 + exponent) << 23)
     code = torch.where(magnitude < (128 - bias) << 23, subnormal, normal).clamp_(max=last)
+    if last == _FNUZ_NAN:  # A NaN has overflowed like any large value. Neither it nor a zero takes the input's sign.
+        has_top_bit = torch.where(bits < 0, code > 0, code == last)
+        return torch.where(has_top_bit, (code & 0x7F) - 0x80, code).to(torch.int8).view(dtype)
     code.masked_fill_(magnitude > 0x7F80_0000, 0x7F)
     return torch.where(bits < 0, code - 0x80, code).to(torch.int8).view(dtype)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvconform.contract.pools import Scale
-from kvconform.optimized.kernels.triton.cast import EXPONENT_AND_MANTISSA, cast
+from kvconform.optimized.kernels.triton.cast import EXPONENT_AND_MANTISSA, FNUZ_DTYPES, cast
 from kvconform.optimized.kernels.triton.indexing import block_range, load_index
 from kvconform.optimized.kernels.triton.jit import Function, blocks, kernel
 
@@ -55,6 +55,8 @@ def _launch(function: Function, dst: Tensor, src: Tensor, slots: Tensor, *scale:
         SRC_MAN=src_man,
         DST_EXP=dst_exp,
         DST_MAN=dst_man,
+        SRC_FNUZ=src.dtype in FNUZ_DTYPES,
+        DST_FNUZ=dst.dtype in FNUZ_DTYPES,
     )
 
 
@@ -94,17 +96,21 @@ def store_kernel(
     SRC_MAN: tl.constexpr,
     DST_EXP: tl.constexpr,
     DST_MAN: tl.constexpr,
+    SRC_FNUZ: tl.constexpr,
+    DST_FNUZ: tl.constexpr,
 ) -> None:
     token, column = block_range(0, TOKENS), block_range(1, COLUMNS)
     slot = load_index(slots, slots_stride, token, token < count)
-    mask = (slot != 0)[:, None] & (column < HEADS * DIM)[None, :]  # Tokens past the end read as padding.
+    mask = (slot > 0)[:, None] & (column < HEADS * DIM)[None, :]  # Tokens past the end read as padding.
     bits = tl.load(_tile(src, src_layer, src_token, src_head, src_element, token, column, DIM), mask=mask)
     if scale_pointer is not None:
-        bits = cast(bits, tl.load(scale_pointer), SRC_EXP, SRC_MAN, DST_EXP, DST_MAN)
+        bits = cast(bits, tl.load(scale_pointer), SRC_EXP, SRC_MAN, DST_EXP, DST_MAN, SRC_FNUZ, DST_FNUZ)
     elif scale_bits is not None:
-        bits = cast(bits, scale_bits.to(tl.float32, bitcast=True), SRC_EXP, SRC_MAN, DST_EXP, DST_MAN)
-    elif SRC_MAN != DST_MAN:
-        bits = cast(bits, None, SRC_EXP, SRC_MAN, DST_EXP, DST_MAN)
+        bits = cast(
+            bits, scale_bits.to(tl.float32, bitcast=True), SRC_EXP, SRC_MAN, DST_EXP, DST_MAN, SRC_FNUZ, DST_FNUZ
+        )
+    elif SRC_MAN != DST_MAN or SRC_FNUZ != DST_FNUZ:
+        bits = cast(bits, None, SRC_EXP, SRC_MAN, DST_EXP, DST_MAN, SRC_FNUZ, DST_FNUZ)
     target = _tile(dst, dst_layer, dst_token, dst_head, dst_element, slot, column, DIM)
     tl.store(target, bits.to(dst.dtype.element_ty), mask=mask)
 
@@ -132,13 +138,16 @@ def gather_kernel(
     SRC_MAN: tl.constexpr,
     DST_EXP: tl.constexpr,
     DST_MAN: tl.constexpr,
+    SRC_FNUZ: tl.constexpr,
+    DST_FNUZ: tl.constexpr,
 ) -> None:
     token, column = block_range(0, TOKENS), block_range(1, COLUMNS)
     slot = load_index(slots, slots_stride, token, token < count)
     mask = (token < count)[:, None] & (column < HEADS * DIM)[None, :]
+    slot = tl.maximum(slot, 0)  # A padding pair of a move may have -1 as its source.
     bits = tl.load(_tile(src, src_layer, src_token, src_head, src_element, slot, column, DIM), mask=mask)
-    if SRC_MAN != DST_MAN:
-        bits = cast(bits, None, SRC_EXP, SRC_MAN, DST_EXP, DST_MAN)
+    if SRC_MAN != DST_MAN or SRC_FNUZ != DST_FNUZ:
+        bits = cast(bits, None, SRC_EXP, SRC_MAN, DST_EXP, DST_MAN, SRC_FNUZ, DST_FNUZ)
     target = _tile(dst, dst_layer, dst_token, dst_head, dst_element, token, column, DIM)
     tl.store(target, bits.to(dst.dtype.element_ty), mask=mask)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.limits import limit
+from kvconform.adapters.sglang.limits import limit, packed_obstacle, refuse
 from kvconform.adapters.sglang.part import Part, accepted, not_on_ascend
 from kvconform.adapters.sglang.pools import arguments, limit_mla
 from kvconform.contract.pools.dsa import DsaConfig, HiSparseDsaConfig
@@ -26,6 +26,8 @@ def dsa(sglang: Installation, cls: Any, config: DsaConfig) -> Any:
         raise UnsupportedError(f"on this device SGLang's DSA pool has the page size {page_size}")
     if sglang.on_rocm and config.packed:
         raise UnsupportedError("on ROCm, SGLang stores a DSA row in fp8 with no scales, and not packed")
+    if config.packed and config.dtype != "float8_e4m3fn":
+        raise UnsupportedError("SGLang packs a DSA row in float8_e4m3fn only")
     optional = dict(accepted(cls, skip_topk_layers=config.skip_topk_layers or None))
     if any(config.skip_topk_layers) and not optional:
         raise UnsupportedError(f"{cls.__name__} takes no skip_topk_layers")
@@ -41,6 +43,7 @@ def dsa(sglang: Installation, cls: Any, config: DsaConfig) -> Any:
         **optional,
     )
     limit_mla(sglang, pool)
+    refuse(pool, ["set_index_k_scale_buffer"], packed_obstacle(sglang, config.fp8_dtype))
     if config.packed:
         limit(pool, ["set_mla_kv_buffer"], _not_bfloat16)
     return pool

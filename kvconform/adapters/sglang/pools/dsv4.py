@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kvconform.adapters.sglang.installation import Installation
-from kvconform.adapters.sglang.limits import fp8_obstacle, refuse
+from kvconform.adapters.sglang.limits import packed_obstacle, refuse
 from kvconform.adapters.sglang.part import Part, accepted, not_on_ascend, takes
 from kvconform.adapters.sglang.pools.dsa import check_index_layout
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config, PagesConfig
@@ -24,11 +24,11 @@ _RENAMED = {
 
 
 def _arguments(sglang: Installation, config: PagesConfig | Dsv4Config) -> dict[str, Any]:
-    if getattr(config, "scale_floor", 1e-4) != 1e-4:
+    if getattr(config, "scale_floor", 1e-4) != 1e-4 and config.fp8_dtype == "float8_e4m3fn":
         raise UnsupportedError("SGLang's fused write has the scale floor 1e-4")
     return {
         "page_size": config.page_size,
-        "dtype": torch.float8_e4m3fn,
+        "dtype": getattr(torch, config.fp8_dtype),
         "device": sglang.device.type,
         "enable_memory_saver": False,
     }
@@ -40,19 +40,22 @@ def _part(sglang: Installation, config: PagesConfig) -> dict[str, Any]:
     return {"size": config.size, "layer_num": config.layer_num, **_arguments(sglang, config)}
 
 
-def _limited(sglang: Installation, pool: Any) -> Any:
+def _limited(sglang: Installation, config: PagesConfig | Dsv4Config, pool: Any) -> Any:
     """The pool, whose writes are unsupported on a device with another fp8: each of them takes or makes fp8."""
-    refuse(pool, _WRITES, fp8_obstacle(sglang))
+    refuse(pool, _WRITES, packed_obstacle(sglang, config.fp8_dtype))
+    quantizer = getattr(config, "scale_floor", None), getattr(config, "fnuz_limit", None)
+    if config.fp8_dtype == "float8_e4m3fnuz" and quantizer != (1e-8, 240):
+        refuse(pool, _FUSED_WRITES, "on ROCm, SGLang's fused write has the scale floor 1e-8 and the limit 240")
     return pool
 
 
 def keys(sglang: Installation, cls: Any, config: Dsv4KvConfig) -> Any:
-    return _limited(sglang, cls(**_WIDTHS, **_part(sglang, config)))
+    return _limited(sglang, config, cls(**_WIDTHS, **_part(sglang, config)))
 
 
 def index(sglang: Installation, cls: Any, config: Dsv4IndexConfig) -> Any:
     _check_index(sglang, config)
-    return _limited(sglang, cls(index_head_dim=128, **_part(sglang, config)))
+    return _limited(sglang, config, cls(index_head_dim=128, **_part(sglang, config)))
 
 
 def _check_index(sglang: Installation, config: Dsv4IndexConfig) -> None:
@@ -86,7 +89,7 @@ def whole(sglang: Installation, cls: Any, config: Dsv4Config, create: object) ->
     for old, new in _RENAMED.items():
         if hasattr(pool, new) and not hasattr(pool, old):
             setattr(pool, old, getattr(pool, new))
-    return _limited(sglang, pool)
+    return _limited(sglang, config, pool)
 
 
 def _left_out(sglang: Installation) -> list[str]:
