@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any, Literal
@@ -9,6 +10,8 @@ from typing import Any, Literal
 import torch
 
 from kvconform.contract import Backend, BackendUnavailableError
+from kvconform.contract.backend import StockOnly
+from kvconform.contract.configs import ALL_DTYPE_NAMES, DTYPE_NAMES
 from kvconform.optimized.kernels import Kernels, cpu, portable
 from kvconform.optimized.kernels.compressor import CompressorKernels
 from kvconform.optimized.kernels.portable import compressor as portable_compressor
@@ -55,8 +58,15 @@ def assemble(
     )
 
 
+def _with_all_formats(backend: Backend) -> Backend:
+    """Declares what kvconform's own kernels take besides the defaults. Ascend, for one, has no fnuz tensors."""
+    dtypes = ALL_DTYPE_NAMES if backend.device.type in ("cpu", "cuda") else DTYPE_NAMES
+    return replace(backend, dtypes=StockOnly(dtypes), padding_slots=StockOnly((0, -1)))
+
+
 def torch_backend(device: torch.device) -> Backend:
-    return assemble("torch", cpu.KERNELS if device.type == "cpu" else portable.KERNELS, device, "hardware")
+    kernels = cpu.KERNELS if device.type == "cpu" else portable.KERNELS
+    return _with_all_formats(assemble("torch", kernels, device, "hardware"))
 
 
 def triton_backend(device: torch.device) -> Backend:
@@ -68,4 +78,4 @@ def triton_backend(device: torch.device) -> Backend:
     if obstacle := jit.obstacle(device):
         raise BackendUnavailableError(f"the installed Triton cannot launch a kernel on {device}: {obstacle}")
     mode: Literal["hardware", "interpreted"] = "interpreted" if device.type == "cpu" else "hardware"
-    return assemble("triton", triton.KERNELS, device, mode, jit.launches, compressor.KERNELS)
+    return _with_all_formats(assemble("triton", triton.KERNELS, device, mode, jit.launches, compressor.KERNELS))

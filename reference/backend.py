@@ -6,6 +6,8 @@ import torch
 
 from kvconform import reference
 from kvconform.contract import Backend
+from kvconform.contract.backend import StockOnly
+from kvconform.contract.configs import ALL_DTYPE_NAMES
 
 REFERENCE = Backend(
     name="reference",
@@ -17,6 +19,8 @@ REFERENCE = Backend(
     },
     device=torch.device("cpu"),
     mode="hardware",
+    dtypes=StockOnly(ALL_DTYPE_NAMES),
+    padding_slots=StockOnly((0, -1)),
     keeps_padding_slot=True,
     strided_indices=True,
     checks_calls=True,

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from kvconform.contract import Backend
-from kvconform.contract.configs import Config, literal_fields
+from kvconform.contract.configs import DTYPE_NAMES, Config, literal_fields
 from kvconform.contract.profiles import VALUES
 
 Choices = Mapping[str, Sequence[Any]]
@@ -36,13 +36,18 @@ def first_row(options: Choices) -> Row:
 
 
 def within_limits(options: Choices, target: Backend) -> Choices:
-    """Keeps the values that `target` takes. If it declares page sizes, those replace the usual ones."""
+    """Keeps the values that `target` takes. If it declares page sizes, those replace the usual ones.
+
+    The fnuz formats have cases of their own, so they are values only for a target that lacks one of the usual dtypes.
+    """
     choices = dict(options)
     for name, taken in target.field_limits().items():
         if name == "page_size" and name in choices:
             choices[name] = sorted(taken)
         elif name in choices:
             choices[name] = [value for value in choices[name] if value in taken]
+    if set(choices.get("dtype", ())) >= set(DTYPE_NAMES):
+        choices["dtype"] = DTYPE_NAMES
     fixed = [*([] if target.checks_calls else ["debug"]), *target.fixed_options()]
     return {name: values for name, values in choices.items() if name not in fixed}
 

@@ -29,6 +29,18 @@ class Operation(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_de
     returns: ClassVar[bool] = False
     needs: ClassVar[Mapping[str, str]] = {}
     """A port is asked for this call only if its profile has these option values."""
+    calls_op: ClassVar[str | None] = None
+    """Another operation, whose method this one calls. A backend that leaves that one out lacks this one too."""
+    target_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that list slots to write, among which 0 and -1 are padding."""
+
+    def pads_with(self, slot: int) -> bool:
+        return any(slot in (getattr(self, name) or ()) for name in self.target_fields)
+
+    def padded_with_minus_one(self) -> "Operation":
+        """Gives the same call with -1 in place of each target 0."""
+        lists = {name: slots for name in self.target_fields if (slots := getattr(self, name))}
+        return msgspec.structs.replace(self, **{name: [slot or -1 for slot in lists[name]] for name in lists})
 
     def run(self, subject: Any, context: Context) -> Value:
         raise NotImplementedError

@@ -142,6 +142,7 @@ class _Session:
     def __init__(self, outcome: Run, reference: Backend, candidate: Backend | None, witness: Witness | None) -> None:
         self._outcome, self._scenario, self._calls = outcome, outcome.scenario, outcome.calls
         self._witness = witness
+        self._pads_with_zero = 0 in (candidate or reference).padding_slots
         self.config = self._scenario.config
         with on_host() if reference.device.type == "cpu" else nullcontext():
             self._reference = _Side(outcome, reference)
@@ -164,6 +165,10 @@ class _Session:
         return self.perform(Call(operation, name=name))
 
     def perform(self, call: Call) -> Value:
+        if call.illegal and call.operation.pads_with(-1):  # A trace of the first release, which refused that slot.
+            return None
+        if not (self._pads_with_zero or call.illegal):
+            call = replace(call, operation=call.operation.padded_with_minus_one())
         if self._scenario.steering is not None and not call.illegal:
             steered, avoided = self._scenario.steering.steer(call, self, self._calls)
             self._outcome.avoided.update(avoided)

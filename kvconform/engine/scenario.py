@@ -106,8 +106,14 @@ class Scenario:
 
     def lacks(self, backend: Backend, operation: Operation) -> str | None:
         """Says why the backend does not take this call, or gives None if it does."""
-        if (self.component.name, operation.op) in backend.left_out:
-            return f"backend {backend.name} leaves out {operation.op} of {self.component.name}"
+        for op in (operation.op, operation.calls_op):
+            if (self.component.name, op) in backend.left_out:
+                return f"backend {backend.name} leaves out {op} of {self.component.name}"
+        if -1 not in backend.padding_slots and operation.pads_with(-1):
+            return f"backend {backend.name} does not take slot -1 as padding"
+        for argument in msgspec.structs.astuple(operation):
+            if isinstance(dtype := getattr(argument, "dtype", argument), str) and backend.refuses_rows(dtype):
+                return f"backend {backend.name} does not support dtype {dtype}"
         for name, value in () if backend.follows_later_options else operation.needs.items():
             if options_of(backend.profile)[name] != value:
                 return f"{operation.op} needs a profile whose {name} is {value}"

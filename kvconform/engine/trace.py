@@ -19,6 +19,8 @@ from kvconform.engine.scenario import Call, Order, Scenario
 from kvconform.engine.values import to_json
 
 FORMAT = "kvconform-trace/1"
+_UNWRITTEN = (("tlru_threshold", 0), ("fp8_dtype", "float8_e4m3fn"))
+"""The defaults of config fields that a reader of the first release's traces does not know."""
 
 
 class _Version(msgspec.Struct):
@@ -177,7 +179,7 @@ def header_of(
     fields = {
         key: value
         for key, value in msgspec.to_builtins(config).items()
-        if value is not None and not says_nothing(key, value, profile) and (key, value) != ("tlru_threshold", 0)
+        if value is not None and not says_nothing(key, value, profile) and (key, value) not in _UNWRITTEN
     }
     return Header(FORMAT, config.component, fields, source, about, profile, start=start)
 

@@ -97,7 +97,7 @@ def _not_compared(name: str, evidence: Evidence, results: list[Result], limits: 
         yield f"no call of {listed(sorted(missing))} on {name} was compared"
     if unchecked := {rule for each in skipped for rule in each.rules} - evidence.rules - evidence.waived_rules:
         yield f"{listed(sorted(unchecked))} went unchecked on {name}"
-    dtypes = () if set(limits.dtypes) == set(DTYPE_NAMES) else limits.dtypes  # The required cases are for all.
+    dtypes = () if set(limits.dtypes) >= set(DTYPE_NAMES) else limits.dtypes  # The required cases are for all.
     for field, declared in {"dtype": dtypes, "page_size": limits.page_sizes or ()}.items():
         if values := [each for each in declared if each not in evidence.values[field] and _takes(name, field, each)]:
             yield f"no step of {name} was compared at {field.replace('_', ' ')} {listed(values)}"

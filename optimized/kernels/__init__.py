@@ -3,6 +3,8 @@
 Every tensor argument may have any strides, and an index tensor may be int32 or int64. Offsets are computed
 in 64 bits. Results are new tensors. No kernel checks bounds. None waits for the device or is called with nothing
 to do, unless it says so.
+
+Slot 0 is padding. A kernel gets slot -1 as padding, or fnuz values, only if its backend declares that.
 """
 
 from collections.abc import Callable
@@ -95,22 +97,24 @@ class Kernels:
 
     store: Callable[[Tensor, Tensor, Tensor, Scale], None]
     """`(buffer, slots, rows, scale)`: casts `rows[:, i]` and stores it at `buffer[:, slots[i]]`, unless that
-    is slot 0. Both are `[layers, tokens, heads, dim]`. The scale is None if the dtypes are equal."""
+    is padding. Both are `[layers, tokens, heads, dim]`. The scale is None if the dtypes are equal."""
 
     gather: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     """`(buffer, slots, dtype)` gives `buffer[:, slots]`, cast to `dtype`."""
 
     move: Callable[[Tensor, Tensor, Tensor], None]
-    """`(buffer, targets, sources)`: reads all sources, then stores them at the targets, slot 0 aside."""
+    """`(buffer, targets, sources)`: reads all sources, then stores them at the targets that are no padding.
+    The source of a padding target may be -1."""
 
-    quantize: Callable[[Tensor, float | None], tuple[Tensor, Tensor]]
+    quantize: Callable[..., tuple[Tensor, Tensor]]
     """`(groups, floor)` gives contiguous e4m3fn values and one scale per group. `groups` is `[tokens, groups, size]`.
-    Without a floor, scales are float32. With one, they are powers of two, as uint8 exponents."""
+    Without a floor, scales are float32. With one, they are powers of two, as uint8 exponents. For an e4m3fnuz
+    pool it gets a third argument, the limit that takes the place of 448, and gives e4m3fnuz values."""
 
     copy: Callable[[Rows, Rows, bool], None]
     """`(target, source, skip_padding)`: copies row `i` of the source to row `i` of the target. Their elements have
     one size, their memory does not overlap, and at least one has slots. One may be in pinned host memory. With
-    `skip_padding`, the target's slot 0 stays as it is."""
+    `skip_padding`, rows whose target is padding change nothing."""
 
     release_distinct: Callable[[Callable[[int], Ring], Tensor, int], None] | None = None
     """`(make_room, slots, page_size)`: `distinct_pages` and then `release` in one, if that is quicker. Given a count

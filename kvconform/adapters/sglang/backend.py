@@ -11,6 +11,7 @@ import torch
 from kvconform.adapters import sglang as families
 from kvconform.adapters.sglang.caches import core_notes, policies
 from kvconform.adapters.sglang.installation import Installation
+from kvconform.adapters.sglang.limits import PADDING_SLOTS, kv_dtypes
 from kvconform.adapters.sglang.part import Part
 from kvconform.adapters.sglang.releases import check_age, with_allocator, with_found_options
 from kvconform.adapters.sglang.signatures import misfits
@@ -44,6 +45,8 @@ def backend_of(sglang: Installation) -> Backend:
         },
         device=device,
         mode="interpreted" if sglang.interpreted else "hardware",
+        dtypes=kv_dtypes(sglang),
+        padding_slots=PADDING_SLOTS,
         warnings=[*_platform_warnings(sglang), *[_STAND_INS] * sglang.simulated],
         other_code="SGLang",
         eviction_policies=policies(sglang),
