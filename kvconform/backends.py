@@ -18,7 +18,7 @@ from kvconform.devices.ascend_operators import StandIns
 from kvconform.optimized.ascend_backend import npu_backend
 from kvconform.optimized.backend import assemble, torch_backend, triton_backend
 from kvconform.optimized.kernels import portable
-from kvconform.optimized.kernels.portable import compressor
+from kvconform.optimized.kernels.portable import compressor, speculative
 from kvconform.reference.backend import REFERENCE
 
 
@@ -56,14 +56,22 @@ def registered() -> dict[str, metadata.EntryPoint]:
 def with_kernels(name: str, device: torch.device, *, mode: Mode = "hardware", **kernels: Callable[..., Any]) -> Backend:
     """The optimized classes over plain PyTorch kernels, of which these are replaced.
 
-    The names are the fields of `Kernels`, and those of `CompressorKernels` after `compressor_`.
+    The names are the fields of `Kernels`, those of `CompressorKernels` after `compressor_`, and those of
+    `SpeculativeKernels` after `speculative_`.
     """
-    chosen = vars(portable.KERNELS) | {f"compressor_{key}": each for key, each in vars(compressor.KERNELS).items()}
+    groups: dict[str, Any] = {
+        "": portable.KERNELS,
+        "compressor_": compressor.KERNELS,
+        "speculative_": speculative.KERNELS,
+    }
+    chosen = {prefix + key: each for prefix, group in groups.items() for key, each in vars(group).items()}
     check_known("kernel", kernels, chosen)
     calls = {key: 0 for key, kernel in kernels.items() if kernel is not None and is_a_ports(kernel)}
     chosen |= kernels | {key: _counted(kernels[key], key, calls) for key in calls}
-    planners = replace(compressor.KERNELS, **{key: chosen.pop(f"compressor_{key}") for key in vars(compressor.KERNELS)})
-    backend = assemble(name, replace(portable.KERNELS, **chosen), device, mode, compressor_kernels=planners)
+    main, planners, drafts = (
+        replace(group, **{key: chosen[prefix + key] for key in vars(group)}) for prefix, group in groups.items()
+    )
+    backend = assemble(name, main, device, mode, compressor_kernels=planners, speculative_kernels=drafts)
     return replace(backend.without_promises(), own_kernels=calls)
 
 

@@ -15,6 +15,8 @@ from kvconform.contract.configs import ALL_DTYPE_NAMES, DTYPE_NAMES
 from kvconform.optimized.kernels import Kernels, cpu, portable
 from kvconform.optimized.kernels.compressor import CompressorKernels
 from kvconform.optimized.kernels.portable import compressor as portable_compressor
+from kvconform.optimized.kernels.portable import speculative as portable_speculative
+from kvconform.optimized.kernels.speculative import SpeculativeKernels
 from kvconform.optimized.promises import NEVER_WAITS
 
 
@@ -36,14 +38,16 @@ def assemble(
     mode: Literal["hardware", "interpreted", "emulated"],
     launches: Callable[[], Mapping[str, int]] = dict,
     compressor_kernels: CompressorKernels = portable_compressor.KERNELS,
+    speculative_kernels: SpeculativeKernels = portable_speculative.KERNELS,
 ) -> Backend:
     """Builds a backend whose optimized classes all use these kernels on this device."""
     portable_step = {portable_compressor.KERNELS.write, portable_compressor.KERNELS.compress}
     step_waits = portable_step & {compressor_kernels.write, compressor_kernels.compress}
+    groups = {"compressor": compressor_kernels, "speculative": speculative_kernels}
     return Backend(
         name=name,
         factories={
-            key: partial(cls, kernels=compressor_kernels if key.startswith("compressor.") else kernels, device=device)
+            key: partial(cls, kernels=groups.get(key.partition(".")[0], kernels), device=device)
             for key, cls in _CLASSES.items()
         },
         device=device,
@@ -72,10 +76,11 @@ def torch_backend(device: torch.device) -> Backend:
 def triton_backend(device: torch.device) -> Backend:
     try:
         from kvconform.optimized.kernels import triton
-        from kvconform.optimized.kernels.triton import compressor, jit
+        from kvconform.optimized.kernels.triton import compressor, jit, speculative
     except ImportError as error:
         raise BackendUnavailableError(f"{error}; install kvconform with the extra [triton]") from error
     if obstacle := jit.obstacle(device):
         raise BackendUnavailableError(f"the installed Triton cannot launch a kernel on {device}: {obstacle}")
     mode: Literal["hardware", "interpreted"] = "interpreted" if device.type == "cpu" else "hardware"
-    return _with_all_formats(assemble("triton", triton.KERNELS, device, mode, jit.launches, compressor.KERNELS))
+    groups = compressor.KERNELS, speculative.KERNELS
+    return _with_all_formats(assemble("triton", triton.KERNELS, device, mode, jit.launches, *groups))

@@ -56,8 +56,8 @@ class Context:
     def slots(self, name: str, values: list[int]) -> Tensor:
         return self._indices(name, values, self._form.slot_dtype, self.device)
 
-    def integers(self, name: str, values: list[int]) -> Tensor:
-        return self._indices(name, values, "int64", self.device)
+    def integers(self, name: str, values: list[int], dtype: str = "int64") -> Tensor:
+        return self._indices(name, values, dtype, self.device)
 
     def with_host_copy(self, name: str, values: list[int]) -> tuple[Tensor, Tensor]:
         return self.integers(name, values), self._indices(f"{name}_cpu", values, "int64", _CPU)

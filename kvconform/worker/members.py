@@ -7,6 +7,7 @@ from typing import Any
 from kvconform.contract import Backend, allocators, caches, compressor, lifecycle, pools, tiers
 from kvconform.contract.allocators import hisparse, mamba, unified
 from kvconform.contract.configs import Config
+from kvconform.contract.lifecycle import speculative
 from kvconform.contract.pools import dsa, dsv4, host, hybrid_table, mla_indexed, swa
 from kvconform.contract.tiers import stores
 from kvconform.engine.errors import UnsupportedError
@@ -46,6 +47,7 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "pool.hisparse_c4": (dsv4.Dsv4KvPool, dsa.HiSparsePool),
     "pool.host_mha": (host.HostPool,),
     "pool.host_mla": (host.HostPool,),
+    "speculative.indices": (speculative.SpeculativeIndices,),
     "storage.page_hash": (caches.PageHasher,),
     "storage.store": (stores.PageStore,),
     "storage.files": (stores.PageStore,),
