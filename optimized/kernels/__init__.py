@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvconform.contract.pools import Scale
+from kvconform.contract.pools.scaled import KvFormat
 
 
 class Ring(NamedTuple):
@@ -119,3 +120,7 @@ class Kernels:
     release_distinct: Callable[[Callable[[int], Ring], Tensor, int], None] | None = None
     """`(make_room, slots, page_size)`: `distinct_pages` and then `release` in one, if that is quicker. Given a count
     above 0, `make_room` says where those pages go. Set it to None when replacing either of the two."""
+
+    quantize_blocks: Callable[[Tensor, KvFormat], tuple[Tensor, Tensor]] | None = None
+    """`(rows, kv_format)` gives the contiguous uint8 value bytes and scale bytes of `[tokens, heads, dim]`, by head.
+    For nvfp4, rows may be float32: they have been divided by the global scale. None stands for the portable kernel."""

@@ -54,7 +54,8 @@ def backend_of(sglang: Installation) -> Backend:
         adopt=partial(_adopt, sglang),
         forkable=device.type == "cpu" or sglang.simulated,
     )
-    backend = with_found_options(sglang, stock)
+    declared = {name: value for part in present.values() for name, value in part.declares(sglang).items()}
+    backend = with_found_options(sglang, replace(stock, **declared))
     unobserved = [name for part in present.values() for name in part.unobserved(sglang)]
     notes = [f"this SGLang has no {name}, so that is not compared" for name in unobserved]
     if RadixConfig.component in present:

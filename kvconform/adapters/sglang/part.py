@@ -28,6 +28,8 @@ class Part:
     """The observations whose member this release does not have."""
     caveat: Callable[[Installation], str] = lambda sglang: ""
     """For the summary: what is not SGLang's own, or not what a server builds by default."""
+    declares: Callable[[Installation], Mapping[str, Any]] = lambda sglang: {}
+    """The fields of `Backend` that it sets, such as the formats that this release has."""
     otherwise: str | None = None
     """What a server builds in a release that has no `stock`."""
 

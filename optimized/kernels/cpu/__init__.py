@@ -7,7 +7,7 @@ tensor waits for nothing, so these kernels may branch on values.
 from dataclasses import replace
 
 from kvconform.optimized.kernels import portable
-from kvconform.optimized.kernels.cpu import pages, rows, table
+from kvconform.optimized.kernels.cpu import blocks, pages, rows, table
 
 KERNELS = replace(
     portable.KERNELS,
@@ -27,5 +27,6 @@ KERNELS = replace(
     gather=rows.gather,
     move=rows.move,
     quantize=rows.quantize,
+    quantize_blocks=blocks.quantize_blocks,
     copy=rows.copy,
 )

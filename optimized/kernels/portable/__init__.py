@@ -1,7 +1,7 @@
 """The kernels as vectorised PyTorch, for any device."""
 
 from kvconform.optimized.kernels import Kernels
-from kvconform.optimized.kernels.portable import pages, quantize, rows, table, transfer
+from kvconform.optimized.kernels.portable import blocks, pages, quantize, rows, table, transfer
 
 KERNELS = Kernels(
     take=pages.take,
@@ -20,5 +20,6 @@ KERNELS = Kernels(
     gather=rows.gather,
     move=rows.move,
     quantize=quantize.quantize,
+    quantize_blocks=blocks.quantize_blocks,
     copy=transfer.copy,
 )

@@ -1,7 +1,7 @@
 """The kernels in Triton. They keep to what Triton 3.2 has."""
 
 from kvconform.optimized.kernels import Kernels, portable
-from kvconform.optimized.kernels.triton import pages, quantize, rows, table, transfer
+from kvconform.optimized.kernels.triton import blocks, pages, quantize, rows, table, transfer
 
 KERNELS = Kernels(
     take=portable.KERNELS.take,
@@ -20,5 +20,6 @@ KERNELS = Kernels(
     gather=rows.gather,
     move=rows.move,
     quantize=quantize.quantize,
+    quantize_blocks=blocks.quantize_blocks,
     copy=transfer.copy,
 )
