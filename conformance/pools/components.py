@@ -73,10 +73,12 @@ class KvPoolComponent(Component):
                 return _blame_write(config, operation, observation, (operation.slots().index(slot), head, element))
             case op.MoveSlots(targets, _) | op.Restore(_, targets) if slot in targets:
                 return operation.rule
-        return rules.STRAY_WRITE
+        return rules.MINUS_ONE if operation.pads_with(-1) else rules.STRAY_WRITE
 
     def rules_of(self, config: Any, operation: Operation) -> Iterator[Rule]:
         yield rules.STRAY_WRITE
+        if operation.pads_with(-1):
+            yield rules.MINUS_ONE
         if isinstance(operation, op.Write):
             for part, scale in chain(*operation.sources().values()):
                 if part.dtype != config.dtype:

@@ -102,7 +102,10 @@ class FieldComponent(Component):
             return rules.PADDING
         if operation.returns and observation != "result" and index:
             return rules.STRAY_WRITE
-        return operation.rule
+        return rules.MINUS_ONE if index and operation.pads_with(-1) else operation.rule
+
+    def rules_of(self, config: Any, operation: Operation) -> list[Rule]:
+        return [rules.MINUS_ONE] * operation.pads_with(-1)
 
 
 class ListBuffers(Operation, frozen=True):

@@ -38,7 +38,7 @@ _MLA_SHAPE = {"size": 8, "page_size": 4, "layer_num": 2, "start_layer": 6, "kv_l
 _MLA = Examples(MLA, _MLA_SHAPE)
 
 
-def _stores_as(given: TensorRecord, stored: TensorRecord, scale: float | None = None) -> list[Call]:
+def stores_as(given: TensorRecord, stored: TensorRecord, scale: float | None = None) -> list[Call]:
     return [Call(op.SetKv(0, [5], given, given, scale, scale)), read(op.Read(0, [5]), k=stored, v=stored)]
 
 
@@ -54,17 +54,17 @@ def _cast_stories() -> Iterator[Case]:
     e5m2: DtypeName = "float8_e5m2"
     ties = rows("float32", [17, 19, 2**-9, 2**-10, -0.0, 448])
     yield _MHA.story(
-        "ties-go-to-even", *_stores_as(ties, row_of_bytes(e4m3, "58 5a 01 00 80 7e")), dtype=e4m3, head_dim=6
+        "ties-go-to-even", *stores_as(ties, row_of_bytes(e4m3, "58 5a 01 00 80 7e")), dtype=e4m3, head_dim=6
     )
     large = rows("float32", [464, 465, -1e9, torch.inf])
-    yield _MHA.story("e4m3fn-saturates", *_stores_as(large, row_of_bytes(e4m3, "7e 7e fe 7e")), dtype=e4m3, head_dim=4)
+    yield _MHA.story("e4m3fn-saturates", *stores_as(large, row_of_bytes(e4m3, "7e 7e fe 7e")), dtype=e4m3, head_dim=4)
     large = rows("float32", [57344, 61439, 61440, -torch.inf])
-    yield _MHA.story("e5m2-overflows", *_stores_as(large, row_of_bytes(e5m2, "7b 7b 7c fc")), dtype=e5m2, head_dim=4)
+    yield _MHA.story("e5m2-overflows", *stores_as(large, row_of_bytes(e5m2, "7b 7b 7c fc")), dtype=e5m2, head_dim=4)
     # 5.09375 / 0.2995 is 17.0075, which would round up to 18. As a bfloat16 it is 17, a tie that goes down to 16.
-    twice = _stores_as(rows("bfloat16", [5.09375]), rows(e4m3, [16]), scale=0.2995)
+    twice = stores_as(rows("bfloat16", [5.09375]), rows(e4m3, [16]), scale=0.2995)
     yield _MHA.story("a-scaled-value-is-rounded-twice", *twice, dtype=e4m3, head_dim=1)
     yield _MHA.story(
-        "fp8-rows-are-not-cast-again", *_stores_as(rows(e4m3, [1]), rows(e4m3, [1]), scale=0.5), dtype=e4m3, head_dim=1
+        "fp8-rows-are-not-cast-again", *stores_as(rows(e4m3, [1]), rows(e4m3, [1]), scale=0.5), dtype=e4m3, head_dim=1
     )
 
     drafts, kept = rows("bfloat16", [1], [2], [3], [4], [5], [6]), rows(e4m3, [1], [0], [0], [0], [5], [6])

@@ -19,7 +19,7 @@ from kvconform.contract.rules import Rule
 from kvconform.engine.scenario import Call, Case, Level, Move, Scenario
 from kvconform.engine.tensors import TensorRecord, bits
 
-_KINDS = {"in-range": rules.CAST, "overflow": rules.CAST_OVERFLOW, "nan": rules.CAST_NAN}
+KINDS = {"in-range": rules.CAST, "overflow": rules.CAST_OVERFLOW, "nan": rules.CAST_NAN}
 _ROW = 1024
 
 
@@ -41,11 +41,15 @@ def _inputs(source: torch.dtype, target: torch.dtype) -> Tensor:
     return torch.cat([magnitudes.flatten(), magnitudes.flatten() ^ -(1 << 31)]).view(torch.float32)
 
 
-def _cast(source: DtypeName, target: DtypeName, scale: float | None, rule: Rule, on_read: bool, _: Random) -> Scenario:
+def cast_scenario(
+    source: DtypeName, target: DtypeName, scale: float | None, rule: Rule, on_read: bool, _: Random, page_size: int = 1
+) -> Scenario:
+    """Casts every input that falls under this rule: in a write to an MHA pool, or in a read from an MLA pool."""
     inputs = _inputs(getattr(torch, source), getattr(torch, target))
     values = bits(inputs)[casts.classify(inputs, getattr(torch, target), scale)[rule]]
     unsigned = (values.long() % 256**values.itemsize).tolist()
-    common: dict[str, Any] = {"size": len(values) // _ROW + 1, "page_size": 1, "layer_num": 1}
+    size = (len(values) // _ROW // page_size + 1) * page_size
+    common: dict[str, Any] = {"size": size, "page_size": page_size, "layer_num": 1}
     if on_read:
         mla = MlaConfig(**common, dtype=source, kv_lora_rank=_ROW // 2, qk_rope_head_dim=_ROW // 2)
         return Scenario(MLA, mla, [moves.StoreBits(unsigned, source, read_as=target)], fill=0)
@@ -54,31 +58,38 @@ def _cast(source: DtypeName, target: DtypeName, scale: float | None, rule: Rule,
 
 
 def _cast_cases() -> Iterator[Case]:
-    for (source, target), (kind, rule) in product(permutations(DTYPE_NAMES, 2), _KINDS.items()):
+    for (source, target), (kind, rule) in product(permutations(DTYPE_NAMES, 2), KINDS.items()):
         if (source, kind) == ("float8_e4m3fn", "overflow"):
             continue  # It has no infinity, and fits in every other type.
         name, to_fp8, from_fp8 = f"{source}-to-{target}-{kind}", "float8" in target, "float8" in source
         # No profile requires our choice of NaN in the wider types: PyTorch's casts keep the payload there.
         optional = not to_fp8 and (kind == "nan" or (source, kind) == ("float32", "in-range"))
         level: Level = "deep" if optional else "standard"
-        yield Case(f"pool.mha/cast/{name}", level, partial(_cast, source, target, None, rule, False))
+        yield Case(f"pool.mha/cast/{name}", level, partial(cast_scenario, source, target, None, rule, False))
         level = "standard" if from_fp8 and not to_fp8 and not optional else "deep"
-        yield Case(f"pool.mla/cast/read-{name}", level, partial(_cast, source, target, None, rule, True))
+        yield Case(f"pool.mla/cast/read-{name}", level, partial(cast_scenario, source, target, None, rule, True))
         for scale in (0.3, 0.011) if not from_fp8 else (0.3,):
             level = "standard" if to_fp8 and not from_fp8 and scale == 0.3 else "deep"
             level = "smoke" if (name, scale) == ("bfloat16-to-float8_e4m3fn-in-range", 0.3) else level
-            yield Case(f"pool.mha/cast/{name}-scale{scale}", level, partial(_cast, source, target, scale, rule, False))
+            yield Case(
+                f"pool.mha/cast/{name}-scale{scale}", level, partial(cast_scenario, source, target, scale, rule, False)
+            )
+
+
+def nan_scenario(dtype: DtypeName, nans: list[int], page_size: int = 1) -> Scenario:
+    """Reads all 256 bytes as each wider type. The bytes in `nans` must give a NaN, but may give any."""
+    shape: dict[str, Any] = {"size": page_size, "page_size": page_size, "kv_lora_rank": 128, "qk_rope_head_dim": 128}
+    row = TensorRecord.of(_every_value(getattr(torch, dtype)).view(1, 1, 256))
+    wider: tuple[DtypeName, ...] = ("float16", "bfloat16", "float32")
+    steps = [Call(op.SetRow(0, [1], row)), *(Call(op.FindNans(0, [1], target), nans) for target in wider)]
+    return Scenario(MLA, MlaConfig(**shape, layer_num=1, dtype=dtype), steps, fill=0)
 
 
 def _nan_cases() -> Iterator[Case]:
-    """Which NaN a wider type gets is optional. That it gets one is not."""
     nans: dict[DtypeName, list[int]] = {"float8_e4m3fn": [127, 255], "float8_e5m2": [125, 126, 127, 253, 254, 255]}
-    wider: tuple[DtypeName, ...] = ("float16", "bfloat16", "float32")
     for dtype, places in nans.items():
-        config = MlaConfig(size=1, page_size=1, layer_num=1, dtype=dtype, kv_lora_rank=128, qk_rope_head_dim=128)
-        row = TensorRecord.of(_every_value(getattr(torch, dtype)).view(1, 1, 256))
-        steps = [Call(op.SetRow(0, [1], row)), *(Call(op.FindNans(0, [1], target), places) for target in wider)]
-        yield Examples(MLA, config, fill=0).case(f"cast/read-{dtype}-keeps-its-nans", "standard", steps)
+        made = nan_scenario(dtype, places)
+        yield Examples(MLA, made.config, fill=0).case(f"cast/read-{dtype}-keeps-its-nans", "standard", made.steps)
 
 
 def every_call(slots: list[int], dtype: DtypeName | None = None, first_restored: int = 0) -> list[Move]:

@@ -53,7 +53,7 @@ class IndexedComponent(KvPoolComponent):
                     return rules.INDEX_K
                 value = rows.tensor().flatten(1)[loc.index(slot), element]
                 return casts.rule_of(value, getattr(torch, config.dtype), None)
-            case pool_op.Write():
+            case pool_op.Write() if not operation.pads_with(-1):
                 return rules.STRAY_WRITE
         return super().blame(config, operation, observation, index)
 

@@ -17,7 +17,7 @@ from kvconform.engine.component import Invariants, Operation, State
 from kvconform.engine.errors import BadInputError
 from kvconform.engine.tensors import MAX_TENSOR_BYTES
 
-_FACTS = ("page_size", "layer_num", "size", "rings")
+_FACTS = ("page_size", "layer_num", "size", "rings", "key_dtypes")
 
 
 class PackedPoolComponent(FieldComponent):
@@ -60,6 +60,8 @@ class PackedPoolComponent(FieldComponent):
             facts["rings"] = {part: [state.ring_size for state in states] for part, states in pools.items()}
         else:
             facts["size"] = subject.size
+        if config.fp8_dtype != "float8_e4m3fn":  # Attention would misread the right bytes through an e4m3fn view.
+            facts["key_dtypes"] = layout.key_dtypes(subject, config)
         if "register_mapping" in self.operations:
             holder = layout.mapping_holder(subject, config)
             to = "swa" if isinstance(config, Dsv4Config) and holder is subject else "hisparse_device"

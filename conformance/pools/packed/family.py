@@ -102,14 +102,17 @@ def draw_moves(random: Random, config: Any, rounds: int, strided: bool = False, 
     return [*opening, *drawn, *([moves.Inspect()] if "get_state_buf_infos" in operations else [])]
 
 
+def in_whole_pages(fields: dict[str, Any]) -> dict[str, Any]:
+    """Rounds a config's sizes up to whole pages, so that the page size can be any that a backend declares."""
+    page_size = fields["page_size"]
+    units = {"size": page_size, "size_swa": page_size, "c4_size": page_size // 4, "c128_size": page_size // 128}
+    return fields | {key: fields[key] + -fields[key] % unit for key, unit in units.items() if key in fields and unit}
+
+
 def _draw(
     component: Component, random: Random, rounds: int, strided: bool = False, at_the_end: bool = False, **fields: Any
 ) -> Scenario:
-    """Sizes are rounded up to whole pages, so that the page size can be any that a backend declares."""
-    page_size = fields["page_size"]
-    units = {"size": page_size, "c4_size": page_size // 4, "c128_size": page_size // 128}
-    fields |= {name: fields[name] + -fields[name] % unit for name, unit in units.items() if name in fields and unit}
-    config = component.config_type(**fields)
+    config = component.config_type(**in_whole_pages(fields))
     return Scenario(component, config, draw_moves(random, config, rounds, strided, at_the_end), random.randrange(1000))
 
 

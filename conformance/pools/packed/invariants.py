@@ -18,8 +18,9 @@ from kvconform.engine.values import Data, Value
 _INDEX = ("index_k", "index_scale")
 
 
-def _fp8(values: Tensor) -> Tensor:
-    return values.clamp(-448, 448).to(torch.float8_e4m3fn).flatten(1)
+def _fp8(values: Tensor, config: Any) -> Tensor:
+    dtype, limit = layout.quantized_as(config)
+    return values.clamp(-limit, limit).to(dtype).flatten(1)
 
 
 def _rows(values: Tensor) -> Rows:
@@ -42,18 +43,19 @@ def _dsa_row(write: pool_op.Write, config: Any) -> Rows:
     if not config.packed:
         return _side_by_side(*(Rows.cast(record, config.dtype) for record in given))
     groups = given[0].tensor().float().view(len(write.loc), 4, 128)
-    scales = groups.abs().amax(-1) / 448
-    values = _fp8((groups * scales.reciprocal()[..., None]).where(groups != 0, groups))
+    scales = groups.abs().amax(-1) / layout.quantized_as(config)[1]
+    values = _fp8((groups * scales.reciprocal()[..., None]).where(groups != 0, groups), config)
     return _side_by_side(_rows(values), _bytes(_rows(scales)), _bytes(Rows.cast(given[1], "bfloat16")))
 
 
-def _dsv4_row(write: op.SetFused, floor: float) -> list[Rows]:
+def _dsv4_row(write: op.SetFused, config: Any) -> list[Rows]:
     nope, rope = torch.split(write.cache_k.tensor(), [448, 64], dim=1)
     groups = nope.double().view(len(nope), 7, 64)
     powers = 2.0 ** torch.arange(-127, 128, dtype=torch.float64)
-    codes = torch.searchsorted(448 * powers, groups.abs().amax(-1).float().clamp(min=floor).double())
+    peaks = groups.abs().amax(-1).float().clamp(min=config.scale_floor).double()
+    codes = torch.searchsorted(layout.quantized_as(config)[1] * powers, peaks)
     halves, known = casts.by_pytorch(rope, torch.bfloat16, None)
-    values = _fp8((groups / powers[codes][..., None]).float())
+    values = _fp8((groups / powers[codes][..., None]).float(), config)
     return [_rows(values), _rows(halves)._replace(known=known[None, :, None]), _rows(codes.to(torch.uint8))]
 
 
@@ -110,7 +112,7 @@ class PackedInvariants(FieldInvariants):
 
     def _write_keys(self, write: op.SetPack | op.SetFused, due: Expectation) -> None:
         if isinstance(write, op.SetFused):
-            rows = _dsv4_row(write, self._config.scale_floor)
+            rows = _dsv4_row(write, self._config)
         else:
             rows = [_rows(record.tensor()) for record in (write.nope, write.rope, write.scales)]
         part = write.part(self._config)

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvconform.conformance.pools.fields import Field, Fields
 from kvconform.contract.pools.dsa import DsaConfig, HiSparseDsaConfig
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, HiSparseC4Config
+from kvconform.engine.tensors import dtype_name
 
 GETTERS = {
     "kv": "get_key_buffer",
@@ -48,6 +49,13 @@ def part_config(config: Any, part: str) -> Any:
     return config
 
 
+def quantized_as(config: Any) -> tuple[torch.dtype, int]:
+    """Gives the format of the rows that the pool quantizes, and the magnitude that it scales each group to."""
+    if (config.dtype if isinstance(config, DsaConfig) else config.fp8_dtype) == "float8_e4m3fn":
+        return torch.float8_e4m3fn, 448
+    return torch.float8_e4m3fnuz, getattr(config, "fnuz_limit", None) or 224
+
+
 def translates(config: Any, part: str) -> bool:
     return isinstance(part_config(config, part), HiSparseDsaConfig | HiSparseC4Config)
 
@@ -64,6 +72,12 @@ def state_pools(pool: Any, config: Any) -> dict[str, list[Any]]:
     return {part: [getattr(pool, STATE_GETTERS[part])(layer_id) for layer_id in ids] for part, ids in parts.items()}
 
 
+def key_dtypes(pool: Any, config: Any) -> dict[str, str]:
+    """Gives the dtype in which the pool shows each part that has keys."""
+    parts = {part: ids for part, ids in layer_ids(config).items() if part != "index"}
+    return {part: dtype_name(getattr(pool, GETTERS[part])(ids[0]).dtype) for part, ids in parts.items()}
+
+
 def fields(pool: Any, config: Any) -> Fields:
     found: Fields = {}
     for part, ids in layer_ids(config).items():
@@ -73,7 +87,9 @@ def fields(pool: Any, config: Any) -> Fields:
             found[part] = Field(buffers, ids, page_size)
         else:
             split = _index_page if part == "index" else _packed_page
-            lanes = split([buffer.view(torch.uint8) for buffer in buffers], ids, page_size)
+            lanes = split(
+                [buffer.view(torch.uint8) for buffer in buffers], ids, page_size, getattr(torch, config.fp8_dtype)
+            )
             found |= {f"{part}_{name}": lane for name, lane in lanes.items()}
     for part, states in state_pools(pool, config).items():
         rows = [state.kv_score_buffer.kv_score[:, None] for state in states]
@@ -85,18 +101,18 @@ def _runs(buffers: Sequence[Tensor], start: int, pitch: int, page_size: int) -> 
     return [buffer[:, start : start + pitch * page_size].view(-1, page_size, 1, pitch) for buffer in buffers]
 
 
-def _index_page(buffers: Sequence[Tensor], ids: list[int], page_size: int) -> Fields:
+def _index_page(buffers: Sequence[Tensor], ids: list[int], page_size: int, fp8: torch.dtype) -> Fields:
     keys, scales = _runs(buffers, 0, 128, page_size), _runs(buffers, 128 * page_size, 4, page_size)
     return {
-        "k": Field([run.view(torch.float8_e4m3fn) for run in keys], ids, page_size),
+        "k": Field([run.view(fp8) for run in keys], ids, page_size),
         "scale": Field([run.view(torch.float32) for run in scales], ids, page_size),
     }
 
 
-def _packed_page(buffers: Sequence[Tensor], ids: list[int], page_size: int) -> Fields:
+def _packed_page(buffers: Sequence[Tensor], ids: list[int], page_size: int, fp8: torch.dtype) -> Fields:
     values, scales = _runs(buffers, 0, 576, page_size), _runs(buffers, 576 * page_size, 8, page_size)
     return {
-        "nope": Field([run[..., :448].view(torch.float8_e4m3fn) for run in values], ids, page_size),
+        "nope": Field([run[..., :448].view(fp8) for run in values], ids, page_size),
         "rope": Field([run[..., 448:].view(torch.bfloat16) for run in values], ids, page_size),
         "scales": Field([run[..., :7] for run in scales], ids, page_size),
         "eighth_scale": Field([run[..., 7:] for run in scales], ids, page_size, padded=False),

@@ -129,7 +129,7 @@ class StoreKeys(Move, frozen=True):
             return
         packed, fused = _WRITES.get(self.part, (op.SetExtraPack, op.SetExtraFused))
         if self.dtype is None:
-            kinds = ((448, torch.float8_e4m3fn), (64, torch.bfloat16), (7, torch.uint8))
+            kinds = ((448, getattr(torch, session.config.fp8_dtype)), (64, torch.bfloat16), (7, torch.uint8))
             parts = (_any_bits(f"{self.seed} {width}", self.slots, width, dtype) for width, dtype in kinds)
             session.call(packed(layer_id, loc, *(_record(part, self.strided) for part in parts)))
         else:
@@ -149,12 +149,31 @@ class StorePeaks(Move, frozen=True):
         peaks = torch.tensor((self.peaks + [0] * per_row)[: count * per_row], dtype=torch.int16).view(torch.bfloat16)
         shares = pattern("shares", torch.int8, (len(peaks), size)).float() / 128
         shares[torch.arange(len(peaks)), torch.arange(len(peaks)) % size] = -1
-        nope = (peaks.float()[:, None] * shares).bfloat16().view(count, per_row * size)
-        loc, rope = list(range(1, count + 1)), nope[:, :64]
-        if not isinstance(config, DsaConfig):
-            session.call(op.SetFused(0, loc, TensorRecord.of(torch.cat([nope, rope], dim=1))))
-        elif config.packed:
-            session.call(op.SetParts(config.start_layer, loc, *(TensorRecord.of(x[:, None]) for x in (nope, rope))))
+        _quantize(session, (peaks.float()[:, None] * shares).bfloat16().view(count, per_row * size))
+
+
+class StoreEveryValue(Move, frozen=True):
+    """Quantizes each finite value of a 16-bit dtype. Each group also has the limit, so most are stored unscaled."""
+
+    dtype: Literal["bfloat16", "float16"]
+
+    def play(self, session: Session) -> None:
+        config = session.config
+        per_row, size = (4, 128) if isinstance(config, DsaConfig) else (7, 64)
+        values = torch.arange(1 << 16).short().view(getattr(torch, self.dtype))
+        values = values[values.isfinite()]
+        others = torch.cat([values, values.new_zeros(-len(values) % (per_row * (size - 1)))]).view(-1, size - 1)
+        groups = torch.cat([others, others.new_full((len(others), 1), layout.quantized_as(config)[1])], dim=1)
+        _quantize(session, groups.view(-1, per_row * size)[: config.size])
+
+
+def _quantize(session: Session, nope: Tensor) -> None:
+    """Stores rows with these values to quantize, from slot 1 on."""
+    config, loc, rope = session.config, list(range(1, len(nope) + 1)), nope[:, :64]
+    if not isinstance(config, DsaConfig):
+        session.call(op.SetFused(0, loc, TensorRecord.of(torch.cat([nope, rope], dim=1))))
+    elif config.packed:
+        session.call(op.SetParts(config.start_layer, loc, *(TensorRecord.of(x[:, None]) for x in (nope, rope))))
 
 
 class StoreIndex(Move, frozen=True):
@@ -166,7 +185,7 @@ class StoreIndex(Move, frozen=True):
 
     def play(self, session: Session) -> None:
         if (layer_id := _layer_id(session, "index", self.layer)) is not None:
-            keys = _any_bits(f"{self.seed} keys", self.slots, 128, torch.float8_e4m3fn)
+            keys = _any_bits(f"{self.seed} keys", self.slots, 128, getattr(torch, session.config.fp8_dtype))
             scales = _any_bits(f"{self.seed} scales", self.slots, 1, torch.float32)
             given = (_record(rows, self.strided) for rows in (keys, scales[:, 0] if self.flat_scales else scales))
             loc = pool_moves.targets(layout.part_config(session.config, "index"), self.slots)

@@ -60,7 +60,7 @@ def sparse_row(shape: tuple[int, ...], values: dict[int, float]) -> TensorRecord
     return TensorRecord.of(row)
 
 
-def _has(part: str, layer_id: int, page: int, start: int, hexadecimal: str) -> Call:
+def has_bytes(part: str, layer_id: int, page: int, start: int, hexadecimal: str) -> Call:
     return Call(op.ReadBytes(part, layer_id, page, start, start + len(hexadecimal.split())), hexadecimal)
 
 
@@ -75,8 +75,8 @@ def _index_stories() -> Iterator[Case]:
         yield examples(config).story(
             "an-index-page-has-keys-then-scales",
             Call(index_keys(layer, [65, 128], 1, 2)),
-            _has("index", layer, 1, 127, "00 38"),
-            _has("index", layer, 1, 8196, "00 00 80 3f 00"),
+            has_bytes("index", layer, 1, 127, "00 38"),
+            has_bytes("index", layer, 1, 8196, "00 00 80 3f 00"),
             Call(
                 op.GetIndex(layer, [2, 1], [[1], [2]]),
                 msgspec.to_builtins({"k": keys, "scale": TensorRecord.of(scales)}),
@@ -86,13 +86,13 @@ def _index_stories() -> Iterator[Case]:
     yield examples(DSA).story(
         "a-move-carries-one-index-key",
         *(written, Call(op.MoveSlots([130], [65]))),
-        _has("index", 5, 2, 255, "00 40"),
-        _has("index", 5, 2, 8196, "00 00 00 00 00 00 00 40"),
+        has_bytes("index", 5, 2, 255, "00 40"),
+        has_bytes("index", 5, 2, 8196, "00 00 00 00 00 00 00 40"),
     )
     yield examples(DSA).story(
         "a-backup-carries-whole-index-pages",
         *(written, Call(pool_op.Backup([64]), name="b"), Call(index_keys(5, [64], 4)), Call(op.Restore("b", [128]))),
-        _has("index", 5, 2, 127, "38 40"),
+        has_bytes("index", 5, 2, 127, "38 40"),
     )
     yield examples(DSA).story(
         "a-layer-that-skips-top-k-has-no-pages",
@@ -108,26 +108,30 @@ def _row_stories() -> Iterator[Case]:
     yield examples(PACKED_DSA).story(
         "a-packed-row",
         Call(op.SetParts(0, [64], sparse_row((1, 1, 512), peaks), sparse_row((1, 1, 64), {0: 1}))),
-        *(_has("kv", 0, 64, 0, "7e b8 00"), _has("kv", 0, 64, 128, "7e 68 00")),
-        _has("kv", 0, 64, 512, "00 00 80 3f 00 00 80 3c 00 00 00 40 00 00 80 3f 80 3f 00 00"),
+        *(has_bytes("kv", 0, 64, 0, "7e b8 00"), has_bytes("kv", 0, 64, 128, "7e 68 00")),
+        has_bytes("kv", 0, 64, 512, "00 00 80 3f 00 00 80 3c 00 00 00 40 00 00 80 3f 80 3f 00 00"),
     )
     yield examples(PACKED_DSA).story(
         "a-group-of-zeros-stays-zeros",
         Call(op.SetParts(0, [64], sparse_row((1, 1, 512), {128: 448}), sparse_row((1, 1, 64), {0: 1}))),
-        *(_has("kv", 0, 64, 126, "00 00 7e"), _has("kv", 0, 64, 512, "00 00 00 00 00 00 80 3f")),
+        *(has_bytes("kv", 0, 64, 126, "00 00 7e"), has_bytes("kv", 0, 64, 512, "00 00 00 00 00 00 80 3f")),
     )
     yield examples(KEYS).story(
         "a-packed-page",
         Call(op.SetPack(0, [5], *pack(1))),
-        *(_has("key", 0, 1, 575, "00 38"), _has("key", 0, 1, 1023, "38 80 3f"), _has("key", 0, 1, 1151, "3f 00")),
-        *(_has("key", 0, 1, 2311, "00 01 01 01 01 01 01 01 00"), _has("key", 0, 1, 2879, "00")),
+        *(
+            has_bytes("key", 0, 1, 575, "00 38"),
+            has_bytes("key", 0, 1, 1023, "38 80 3f"),
+            has_bytes("key", 0, 1, 1151, "3f 00"),
+        ),
+        *(has_bytes("key", 0, 1, 2311, "00 01 01 01 01 01 01 01 00"), has_bytes("key", 0, 1, 2879, "00")),
     )
     for floor, code in ((1e-4, "69"), (1e-8, "5c")):
         yield examples(msgspec.structs.replace(KEYS, scale_floor=floor)).story(
             f"scales-are-powers-of-two-floor{floor}",
             Call(op.SetFused(0, [4], sparse_row((1, 512), {0: 448, 64: -450, 128: 1, 448: 2}))),
-            _has("key", 0, 1, 2304, f"7f 80 77 {code} {code} {code} {code} 00"),
-            *(_has("key", 0, 1, 63, "00 f6"), _has("key", 0, 1, 448, "00 40")),
+            has_bytes("key", 0, 1, 2304, f"7f 80 77 {code} {code} {code} {code} 00"),
+            *(has_bytes("key", 0, 1, 63, "00 f6"), has_bytes("key", 0, 1, 448, "00 40")),
         )
 
 
@@ -137,9 +141,9 @@ def _hisparse_stories() -> Iterator[Case]:
         "rows-translate-and-index-keys-do-not",
         *(Call(op.Register(320)), Call(SetEntries([(300, 64)]))),
         Call(op.FullToDevice([300, 301, -1]), [64, 0, -1]),
-        *(Call(op.SetParts(1, [300, 301], one, two)), _has("kv", 1, 64, 0, "80 3f 00 40")),
+        *(Call(op.SetParts(1, [300, 301], one, two)), has_bytes("kv", 1, 64, 0, "80 3f 00 40")),
         read(pool_op.GetParts(1, [300]), nope=rows("bfloat16", [1]), rope=rows("bfloat16", [2])),
-        *(Call(index_keys(1, [300], 1)), _has("index", 1, 4, 5631, "00 38")),
+        *(Call(index_keys(1, [300], 1)), has_bytes("index", 1, 4, 5631, "00 38")),
     )
     yield examples(HISPARSE_C4).story(
         "every-fourth-slot-has-a-row",
@@ -147,16 +151,20 @@ def _hisparse_stories() -> Iterator[Case]:
         Call(op.Compress([18, 19, 20, 23, -1, 27]), [4, 5, -1, 6]),
         Call(op.FullToDevice([18, 19, 20, 23, -1, 27]), [9, 4, -1, 0]),
         *(Call(op.ToDevice([5, 6, -1]), [4, 0, -1]), Call(op.ToDeviceWide([4]), [9])),
-        *(Call(op.SetPack(0, [4, 6], *pack(1, 2))), _has("key", 0, 2, 575, "00 38")),
+        *(Call(op.SetPack(0, [4, 6], *pack(1, 2))), has_bytes("key", 0, 2, 575, "00 38")),
     )
 
 
 def _dsv4_stories() -> Iterator[Case]:
     yield examples(DSV4).story(
         "each-layer-finds-its-parts",
-        *(Call(op.SetExtraPack(5, [64], *pack(1))), _has("c4", 5, 1, 0, "38")),
-        *(Call(op.SetExtraPack(4, [2], *pack(2))), _has("c128", 4, 1, 575, "40 00")),
-        *(Call(op.SetWindowPack(3, [4], *pack(1))), Call(index_keys(5, [95], 2)), _has("index", 5, 1, 4095, "40 00")),
+        *(Call(op.SetExtraPack(5, [64], *pack(1))), has_bytes("c4", 5, 1, 0, "38")),
+        *(Call(op.SetExtraPack(4, [2], *pack(2))), has_bytes("c128", 4, 1, 575, "40 00")),
+        *(
+            Call(op.SetWindowPack(3, [4], *pack(1))),
+            Call(index_keys(5, [95], 2)),
+            has_bytes("index", 5, 1, 4095, "40 00"),
+        ),
         Call(op.ClearRing(0), state={"rings": {"c4": [8, 8], "c128": [128], "index": [8, 8]}}),
         level="standard",
     )
