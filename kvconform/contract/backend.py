@@ -10,6 +10,7 @@ import torch
 
 from kvconform.contract.caches.configs import ALL_POLICIES, EVICTION_POLICIES
 from kvconform.contract.configs import ALL_DTYPE_NAMES, DTYPE_NAMES, E4M3_NAMES, FNUZ_NAMES, Config
+from kvconform.contract.pools.scaled import KV_FORMATS
 from kvconform.contract.profiles import DEFAULT_PROFILE, LATER_OPTIONS, options_of, with_profile
 
 Mode = Literal["hardware", "interpreted", "emulated"]
@@ -42,6 +43,8 @@ class Backend:
     """
     padding_slots: Collection[int] = (0,)
     """The targets with which a write may mark a row as padding: 0 as in SGLang, -1 as in vLLM, or both."""
+    kv_formats: Collection[str] = KV_FORMATS
+    """The formats of its block-scaled pools, if it has those components."""
     page_sizes: Collection[int] | None = None
     """None stands for every power of two."""
     left_out: Collection[tuple[str, str]] = ()
@@ -100,7 +103,7 @@ class Backend:
 
     def __post_init__(self) -> None:
         """Refuses a declaration that names something unknown. A run also checks the components and operations."""
-        for name in ("dtypes", "padding_slots", "page_sizes", "left_out", "eviction_policies"):
+        for name in ("dtypes", "padding_slots", "kv_formats", "page_sizes", "left_out", "eviction_policies"):
             given = getattr(self, name)
             if isinstance(given, str) or not (isinstance(given, Collection) or (name, given) == ("page_sizes", None)):
                 raise ValueError(f"{name} must be a tuple, a list or a set, not {given!r}")
@@ -118,6 +121,7 @@ class Backend:
         check_known("padding slot", self.padding_slots, [0, -1])
         if not self.padding_slots:
             raise ValueError("padding_slots must have 0, -1 or both")
+        check_known("KV format", self.kv_formats, KV_FORMATS)
         check_known("index_dtype", [self.index_dtype], [torch.int64, torch.int32, None])
         check_known("eviction policy", self.eviction_policies, ALL_POLICIES)
         if odd := [size for size in self.page_sizes or () if type(size) is not int or size < 1 or size & size - 1]:
@@ -157,6 +161,7 @@ class Backend:
     def field_limits(self) -> dict[str, Collection[Any]]:
         """The values that it takes, for each config field that its declaration can limit."""
         limits: dict[str, Collection[Any]] = {"dtype": self.dtypes, "eviction_policy": self.eviction_policies}
+        limits["kv_format"] = self.kv_formats
         limits["fp8_dtype"] = [name for name in E4M3_NAMES if name in self.dtypes] or E4M3_NAMES[:1]
         if self.follows_later_options and set(self.eviction_policies) == set(EVICTION_POLICIES):
             limits["eviction_policy"] = ALL_POLICIES

@@ -77,6 +77,8 @@ def _undeclared(facts: Facts) -> Iterator[str]:
     if any(name.startswith("pool.") for name in facts.components):
         for slot in {0, -1} - set(limits.padding_slots):
             yield f"Slot {slot} as padding, which the backend does not declare."
+    if formats := [name for name in usual.kv_formats if name not in limits.kv_formats]:
+        yield f"Block-scaled formats that the backend does not declare: {listed(formats)}."
     if limits.page_sizes is not None:
         yield f"Page sizes other than {listed(limits.page_sizes) or 'none'}."
     if policies := [name for name in usual.eviction_policies if name not in limits.eviction_policies]:

@@ -11,6 +11,7 @@ import msgspec
 from kvconform.contract import Backend
 from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.configs import DTYPE_NAMES
+from kvconform.contract.pools.scaled import KV_FORMATS
 from kvconform.devices import device_label
 from kvconform.devices.simulated import SIMULATED
 from kvconform.reference.backend import REFERENCE
@@ -34,6 +35,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     keeps_padding_slot: bool = True
     follows_later_options: bool = False
     padding_slots: tuple[int, ...] = (0,)
+    kv_formats: tuple[str, ...] = KV_FORMATS
 
 
 class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -86,6 +88,7 @@ def facts_of(backend: Backend, given_as: str = "") -> Facts:
         *(backend.namespaces, backend.eagle_keys, backend.need_sort, tuple(backend.eviction_policies)),
         *(backend.checks_calls, backend.follows_options, backend.keeps_padding_slot, backend.follows_later_options),
         padding_slots=tuple(sorted(set(backend.padding_slots), reverse=True)),
+        kv_formats=tuple(backend.kv_formats),
     )
     return Facts(
         *(backend.name, backend.mode, device_label(backend.device), device_name(backend.device), backend.profile),
