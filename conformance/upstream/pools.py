@@ -81,7 +81,7 @@ DEFECTS = [
         "scale-divides-inputs",
         "A scaled write divides the caller's K and V in place.",
         (FIRST, LAST),
-        _MHA,
+        [*_MHA, "pool.dcp_mha"],
         ["call.inputs-unchanged", "pool.cast"],
         "a write has a scale",
         lambda at: getattr(at.call, "k_scale", None) is not None or getattr(at.call, "v_scale", None) is not None,
