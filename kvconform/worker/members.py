@@ -8,7 +8,7 @@ from kvconform.contract import Backend, allocators, caches, compressor, lifecycl
 from kvconform.contract.allocators import hisparse, mamba, unified
 from kvconform.contract.configs import Config
 from kvconform.contract.lifecycle import speculative
-from kvconform.contract.pools import dsa, dsv4, host, hybrid_table, mla_indexed, swa
+from kvconform.contract.pools import dcp, dsa, dsv4, host, hybrid_table, mla_indexed, swa
 from kvconform.contract.tiers import stores
 from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.scenario import Scenario
@@ -39,6 +39,10 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "pool.mla": (pools.MlaPool,),
     "pool.mla_indexed": (mla_indexed.MlaIndexedPool,),
     "pool.swa": (swa.SwaPool,),
+    "pool.dcp_mha": (dcp.DcpMhaPool,),
+    "pool.dcp_mla": (dcp.DcpMlaPool,),
+    "pool.dcp_dsa": (dcp.DcpDsaPool,),
+    "pool.dcp_host_mla": (dcp.DcpHostPool,),
     "pool.dsa": (dsa.DsaPool,),
     "pool.hisparse_dsa": (dsa.HiSparseDsaPool,),
     "pool.dsv4": (dsv4.Dsv4Pool,),
