@@ -41,7 +41,9 @@ class PlanComponent(Component):
     def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
         if observation == "state_pool":
             return rules.SAVED if isinstance(operation, op.Compress) else rules.STATE_POOL
-        return rules.MARKED[index[0]] if index and not isinstance(operation, op.Gather) else operation.rule
+        return (
+            rules.MARKED[index[0]] if index and not isinstance(operation, op.Gather | op.CopyPlan) else operation.rule
+        )
 
     def rules_of(self, config: Any, operation: Operation) -> Iterator[Rule]:
         if isinstance(operation, op.Prefill):
@@ -84,8 +86,8 @@ class WindowsComponent(StepComponent):
         return arbitrary.where(~arbitrary.isnan(), -torch.inf)
 
 
-_PREFILL: list[type[Operation]] = [op.SetTables, op.PlanPrefill, op.PlanOnDevice]
-DECODE_PLAN = PlanComponent(DecodePlanConfig, [op.SetTables, op.PlanDecode])
+_PREFILL: list[type[Operation]] = [op.SetTables, op.PlanPrefill, op.PlanOnDevice, op.CopyPlan]
+DECODE_PLAN = PlanComponent(DecodePlanConfig, [op.SetTables, op.PlanDecode, op.CopyPlan])
 PREFILL_PLAN = PlanComponent(PrefillPlanConfig, _PREFILL)
 STEP = StepComponent(CompressStepConfig, [*_PREFILL, op.StepPlanDecode, op.Compress])
 WINDOWS = WindowsComponent(CompressWindowsConfig, [*_PREFILL, op.StepPlanDecode, op.Compress, op.Gather])

@@ -5,7 +5,7 @@ from itertools import product
 from random import Random
 from typing import Any
 
-from kvconform.conformance.compressor import illegal, stories, sweeps
+from kvconform.conformance.compressor import copies, illegal, stories, sweeps
 from kvconform.conformance.compressor.components import DECODE_PLAN, PREFILL_PLAN, STEP, WINDOWS
 from kvconform.conformance.compressor.layouts import LAYOUTS, config_of, pool_size
 from kvconform.conformance.compressor.moves import Plan, Request, Tables, Windows
@@ -163,7 +163,7 @@ _DENSE = "c4-page8-ring8"
 _SKIP: dict[str, Any] = {"skipped_pages": SLOT_16 // 8}
 FAMILY = Family(
     [DECODE_PLAN, PREFILL_PLAN, STEP, WINDOWS],
-    [stories.cases, sweeps.cases, illegal.cases],
+    [stories.cases, sweeps.cases, illegal.cases, copies.cases],
     [
         *(
             Traffic(

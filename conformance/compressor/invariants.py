@@ -10,7 +10,7 @@ from kvconform.contract.compressor import CompressorConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import expect
-from kvconform.engine.tensors import bits
+from kvconform.engine.tensors import bits, to_bytes
 from kvconform.engine.values import Value
 
 
@@ -23,8 +23,12 @@ class CompressorInvariants:
         """From a request row and a group of tokens to its page."""
         self._writes: dict[str | None, tuple[Numbers, Numbers]] = {}
         """For each plan, the tokens that it saves and their slots."""
+        self._entries: dict[str | None, dict[str, bytes]] = {}
+        """For each plan that has a name, the bytes of each of its tensors."""
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
+        if name is not None and isinstance(operation, op.PlanDecode | op.Prefill):
+            self._entries[name] = {half: to_bytes(plan.tensor) for half, plan in result.items()}
         if isinstance(operation, op.SetTables) and reads_tables(self._config):
             self._own_pages = _has_own_pages(operation, self._config.swa_page_size or 1)
             self._pages.clear()
@@ -35,6 +39,11 @@ class CompressorInvariants:
             self._check_slots(name, batch, tokens, entries, tokens, entries["write_loc"])
         elif isinstance(operation, op.Prefill):
             self._check_prefill(name, operation.batch(), result["plan_c"].entries(), result["plan_w"].entries())
+        elif isinstance(operation, op.CopyPlan):
+            for half, due in self._entries[operation.other].items():
+                expect(rules.COPY, f"{half} has the other plan's bytes", True, to_bytes(result[half].tensor) == due)
+            self._entries[operation.plan] = self._entries[operation.other]
+            self._writes[operation.plan] = self._writes[operation.other]
         elif isinstance(operation, op.Compress):
             self._check_saved(operation, before["state_pool"].tensor, after["state_pool"].tensor)
 

@@ -95,7 +95,7 @@ def as_record(matrix: torch.Tensor, strided: bool) -> TensorRecord:
 def as_move(call: Call) -> Step:
     """A legal plan of a trace becomes a move. Any other call stays as it is."""
     made = call.operation
-    if call.illegal or not isinstance(made, op.PlanDecode | op.Prefill):
+    if call.illegal or not isinstance(made, op.PlanDecode | op.Prefill) or made.captured:
         return call.unchecked()
     requests = [Request(row, seq_len - new, new) for row, seq_len, new in zip(*made.batch(), strict=True)]
     if isinstance(made, op.PlanOnDevice):

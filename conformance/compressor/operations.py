@@ -19,7 +19,7 @@ from kvconform.conformance.compressor.plans import (
 )
 from kvconform.engine.component import Int, Operation
 from kvconform.engine.context import Context
-from kvconform.engine.errors import BadInputError, expect
+from kvconform.engine.errors import BadInputError, UnsupportedError, expect
 from kvconform.engine.tensors import TensorRecord
 from kvconform.engine.values import Data, Value
 
@@ -31,6 +31,7 @@ MAX_WINDOW_ROWS = 1 << 19
 
 _TABLES = "(tables)"
 _OUT_GUARD = 90.0
+_KINDS = {"plan_d": DECODE, "plan_c": COMPRESS, "plan_w": WRITE}
 
 
 class _Tables(NamedTuple):
@@ -42,6 +43,30 @@ class _Kept(NamedTuple):
     plan: Any
     batch: Batch
     is_decode: bool
+    any_order: bool = False
+    """It was made in device mode."""
+    captured: bool = False
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self.plan, name) for name in (["plan_d"] if self.is_decode else ["plan_c", "plan_w"])}
+
+    def result(self, tensors: dict[str, Tensor]) -> Value:
+        """A later `copy_` changes a captured plan, so its result is a copy."""
+        made = {}
+        for name, given in tensors.items():
+            kind, tensor = _KINDS[name], given.clone() if self.captured else given
+            made[name] = Plan(in_token_order(kind, tensor) if self.any_order else tensor, kind=kind, batch=self.batch)
+        return made
+
+
+class _Planning(Operation, frozen=True, kw_only=True):
+    returns = True
+    captured: bool = False
+    """A CUDA graph has captured the plan, so `copy_` may refill it."""
+
+    def _keep(self, context: Context, plan: Any, batch: Batch, is_decode: bool, any_order: bool = False) -> Value:
+        context.keep(kept := _Kept(plan, batch, is_decode, any_order, self.captured))
+        return kept.result(kept.tensors())
 
 
 class SetTables(Operation, frozen=True):
@@ -82,10 +107,9 @@ def _tables(context: Context, stride: int) -> tuple[Tensor, Tensor]:
     )
 
 
-class PlanDecode(Operation, frozen=True):
+class PlanDecode(_Planning, frozen=True):
     op = "plan"
     rule = rules.DECODE_ENTRY
-    returns = True
     req_pool_indices: list[Int]
     seq_lens: list[Int]
 
@@ -103,8 +127,7 @@ class PlanDecode(Operation, frozen=True):
             plan = planner.generate(
                 config.compress_ratio, rows, *tables, seq_lens, config.swa_page_size, config.ring_size
             )
-        context.keep(_Kept(plan, self.batch(), is_decode=True))
-        return {"plan_d": Plan(plan.plan_d, kind=DECODE, batch=self.batch())}
+        return self._keep(context, plan, self.batch(), is_decode=True)
 
 
 class StepPlanDecode(PlanDecode, frozen=True):
@@ -113,9 +136,8 @@ class StepPlanDecode(PlanDecode, frozen=True):
     op = "plan_decode"
 
 
-class Prefill(Operation, frozen=True):
+class Prefill(_Planning, frozen=True):
     rule = rules.COMPRESS_ENTRY
-    returns = True
     req_pool_indices: list[Int]
     seq_lens: list[Int]
     extend_lens: list[Int]
@@ -139,11 +161,7 @@ class Prefill(Operation, frozen=True):
             raise BadInputError("the legacy layout has no device mode")
         else:
             plan = planner.generate_legacy(config.compress_ratio, rows, *lengths, num_q_tokens, rows.device, graph)
-        context.keep(_Kept(plan, self.batch(), is_decode=False))
-        return {
-            name: Plan(in_token_order(kind, half) if on_device else half, kind=kind, batch=self.batch())
-            for name, kind, half in (("plan_c", COMPRESS, plan.plan_c), ("plan_w", WRITE, plan.plan_w))
-        }
+        return self._keep(context, plan, self.batch(), is_decode=False, any_order=on_device)
 
 
 class PlanPrefill(Prefill, frozen=True):
@@ -169,6 +187,37 @@ class PlanOnDevice(Prefill, frozen=True):
         return self._plan(subject, context, self.num_q_tokens, self.use_cuda_graph, on_device=True)
 
 
+def _named_plan(context: Context, name: str) -> _Kept:
+    if not isinstance(kept := context.named(name), _Kept):
+        raise BadInputError(f"{name!r} is not a plan")
+    return kept
+
+
+class CopyPlan(Operation, frozen=True):
+    """Refills the captured `plan` from `other`. It gives what a graph then reads, at the addresses that it captured."""
+
+    op, rule, returns = "copy_", rules.COPY, True
+    plan: str
+    other: str
+
+    def run(self, subject: Any, context: Context) -> Value:
+        target, source = _named_plan(context, self.plan), _named_plan(context, self.other)
+        if not target.captured or target.is_decode != source.is_decode:
+            raise BadInputError(f"{self.plan!r} is not a captured plan of the kind of {self.other!r}")
+        if not hasattr(target.plan, "copy_"):
+            raise UnsupportedError(f"{type(target.plan).__name__} has no copy_")
+        in_the_graph = {name: tensor.detach() for name, tensor in target.tensors().items()}
+        given = {name: tensor.clone() for name, tensor in source.tensors().items()}
+        target.plan.copy_(source.plan)
+        for name, tensor in target.tensors().items():
+            expect(self.rule, f"{name} is at its old address", True, tensor.data_ptr() == in_the_graph[name].data_ptr())
+            is_unchanged = torch.equal(source.tensors()[name].cpu(), given[name].cpu())
+            expect(self.rule, f"the other plan's {name} is unchanged", True, is_unchanged)
+        context.name = self.plan
+        context.keep(refilled := target._replace(batch=source.batch, any_order=source.any_order))
+        return refilled.result(in_the_graph)
+
+
 class _OnPlan(Operation, frozen=True):
     """`plan` is the name that an earlier step gave its plan."""
 
@@ -177,9 +226,7 @@ class _OnPlan(Operation, frozen=True):
     kv_score_input: TensorRecord
 
     def _read_plan(self, context: Context, rows_per_entry: int) -> tuple[_Kept, Finished]:
-        kept, window = context.named(self.plan), window_size(context.config)
-        if not isinstance(kept, _Kept):
-            raise BadInputError(f"{self.plan!r} is not a plan")
+        kept, window = _named_plan(context, self.plan), window_size(context.config)
         finished = Finished.of(kept.plan, kept.is_decode, window)
         window_rows = len(finished.places) * window
         elements = max(2 * window_rows, finished.plan_size * rows_per_entry) * context.config.head_dim

@@ -19,6 +19,11 @@ PADDING = Rule(
     "compressor.padding",
     "In graph and device mode, invalid entries follow the valid ones up to `num_q_tokens`. Host mode has none.",
 )
+COPY = Rule(
+    "compressor.copy",
+    "`copy_` writes all of another plan's entries, the invalid ones too, into the memory that a plan already has. It "
+    "neither changes nor keeps the other plan.",
+)
 STATE_POOL = Rule(
     "compressor.state-pool",
     "The state pool has `size + ring_size + 1` rows, rounded up to whole pages, and the last has values 0 and "

@@ -23,16 +23,16 @@ SWAPPED = Call(op.SetTables([list(range(512))], [*range(768, 1024), *range(256, 
 """Row 0 has the SWA pages 3 and 1, of 256 slots."""
 
 
-def _recorded(tensor: torch.Tensor) -> Any:
+def recorded(tensor: torch.Tensor) -> Any:
     return msgspec.to_builtins(TensorRecord.of(tensor))
 
 
 def _prefill(operation: op.Prefill, compress: Tuples, write: Tuples) -> Call:
-    return Call(operation, {"plan_c": _recorded(COMPRESS.write(compress)), "plan_w": _recorded(WRITE.write(write))})
+    return Call(operation, {"plan_c": recorded(COMPRESS.write(compress)), "plan_w": recorded(WRITE.write(write))})
 
 
 def _decode(rows: list[int], seq_lens: list[int], *entries: tuple[int, ...]) -> Call:
-    return Call(op.PlanDecode(rows, seq_lens), {"plan_d": _recorded(DECODE.write(list(entries)))})
+    return Call(op.PlanDecode(rows, seq_lens), {"plan_d": recorded(DECODE.write(list(entries)))})
 
 
 def cases() -> Iterator[Case]:
@@ -109,7 +109,7 @@ def _step(
     plan: op.Prefill | op.PlanDecode, tokens: Sequence[Sequence[float]], ape: Sequence[float], *out: float
 ) -> list[Call]:
     compress = op.Compress("plan", _floats(tokens), _floats([[bias] for bias in ape]))
-    return [Call(plan, name="plan"), Call(compress, _recorded(torch.tensor(out, dtype=torch.float32).view(-1, 1)))]
+    return [Call(plan, name="plan"), Call(compress, recorded(torch.tensor(out, dtype=torch.float32).view(-1, 1)))]
 
 
 def _step_stories() -> Iterator[Case]:
@@ -150,13 +150,13 @@ def _step_stories() -> Iterator[Case]:
     )
     pool = torch.zeros(3, 4, 4)
     pool[2, 3, 2:] = -math.inf
-    new_pool = Call(op.StepPlanDecode([0], [1]), state={"state_pool": _recorded(pool)})
+    new_pool = Call(op.StepPlanDecode([0], [1]), state={"state_pool": recorded(pool)})
     unfilled = examples(STEP, "c4-legacy").but(fill=None)
     yield unfilled.story("the-last-row-is-slot-minus-one", new_pool, level="standard", size=3, head_dim=1)
 
     missing, own = [[[0], [-math.inf]]] * 4, [[[number], [0]] for number in range(1, 9)]
     overlap = [[[10 * number], [0]] for number in range(1, 5)]
-    windows = _recorded(torch.tensor([missing + own[:4], overlap + own[4:]], dtype=torch.float32))
+    windows = recorded(torch.tensor([missing + own[:4], overlap + own[4:]], dtype=torch.float32))
     yield examples(WINDOWS, "c4-legacy").story(
         "a-token-is-in-two-windows",
         Call(op.PlanPrefill([0], [8], [8]), name="plan"),

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvconform.faults.fault import Call, Hook, against, alone, then
+from kvconform.faults.fault import Call, Hook, against, alone, gives, kind, near, then
 
 _COMPRESS, _WRITE = range(2)
 
@@ -21,6 +23,23 @@ def _depends_on_the_cut(call: Call, rows: Tensor) -> None:
         rows.copy_(torch.nextafter(rows, rows + 1))
 
 
+def _copies_by(copy: Callable[[Any, Any], object]) -> Hook:
+    """A planner's plans have `copy(plan, other)` as their `copy_`."""
+
+    def with_that_copy(made: Any) -> Any:
+        plan = SimpleNamespace(**made._asdict())
+        plan.copy_ = lambda other: copy(plan, other)
+        return plan
+
+    return gives(with_that_copy)
+
+
+def _copies_valid_entries(plan: Any, other: Any) -> None:
+    for mine, theirs in ((plan.plan_c, other.plan_c), (plan.plan_w, other.plan_w)):
+        is_valid = theirs.view(torch.int32)[:, 0] != -1
+        mine[is_valid] = theirs[is_valid]
+
+
 _PREFILL = "compressor.prefill_plan"
 
 # fmt: off
@@ -33,6 +52,12 @@ FAULTS = [
         kernel__plan_prefill=lambda call: call(call[0], call[1].flip(0))),
     against("compressor.padding", _PREFILL, "Spare entries are -1 in every field.",
         kernel__plan_prefill=then(lambda call, plans: plans[_COMPRESS][int(call[2][1, -1]) :].fill_(-1))),
+    near("a-refill", against("compressor.copy", "compressor.decode_plan", "`copy_` takes the other plan's tensor.",
+        generate=_copies_by(lambda plan, other: setattr(plan, "plan_d", other.plan_d)))),
+    near("a-refill", kind("plan-copy-omits-writes", _PREFILL, "`copy_` leaves the write entries as they were.",
+        generate=_copies_by(lambda plan, other: plan.plan_c.copy_(other.plan_c)))),
+    near("a-refill", kind("plan-copy-keeps-old-tail", _PREFILL, "`copy_` leaves out the invalid entries.",
+        generate=_copies_by(_copies_valid_entries))),
     alone("compressor.every-row", _PREFILL, "An entry's length is its position.",
         kernel__plan_prefill=_edits(_COMPRESS, lambda entries: entries[:, 0].sub_(1))),
     alone("compressor.continues", _PREFILL, "The last token is not saved.",

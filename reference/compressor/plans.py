@@ -57,7 +57,7 @@ class CompressorDecodePlan(NamedTuple):
         return True
 
     def copy_(self, other: DecodePlan) -> None:
-        """Overwrites this plan in place with another of the same ratio and size, as a CUDA graph needs."""
+        """Overwrites this plan in place with another of its ratio and size, for a graph. Rules: compressor.copy."""
         preconditions.copy_decode_plan(self, other)
         self.plan_d.copy_(other.plan_d)
 
@@ -136,7 +136,7 @@ class CompressorPrefillPlan(NamedTuple):
         return False
 
     def copy_(self, other: PrefillPlan) -> None:
-        """Overwrites this plan in place with another of the same ratio and size, as a CUDA graph needs."""
+        """Overwrites this plan in place with another of its ratio and size, for a graph. Rules: compressor.copy."""
         preconditions.copy_prefill_plan(self, other)
         self.plan_c.copy_(other.plan_c)
         self.plan_w.copy_(other.plan_w)

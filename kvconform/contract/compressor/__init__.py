@@ -3,6 +3,9 @@
 The compressor turns every `compress_ratio` tokens of a request into one row. Tokens that a later call needs wait
 in a state pool. A plan says which tokens finish a row and which are saved. docs/compressor.md has its bytes.
 No call changes or keeps an argument, other than the state pool and `out`.
+
+A plan may also have `copy_(other)`, which overwrites its tensors in place with those of a plan of its ratio and size.
+Without that method, the cases that refill a plan are unsupported.
 """
 
 from typing import Literal, Protocol, get_args
