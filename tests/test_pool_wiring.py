@@ -1,11 +1,15 @@
-"""The DeepSeek-V4 pool together with its allocator. The conformance cases test each of them alone."""
+"""A HiSparse allocator together with its pool: writes through its mappings, and ports that cannot be joined."""
 
 import pytest
 import torch
 
 from kvconform.backends import load_backend
-from kvconform.contract.allocators.hisparse import HiSparseDsv4Config
+from kvconform.conformance.catalog import all_cases
+from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
 from kvconform.contract.pools.dsv4 import Dsv4Config
+from kvconform.engine.errors import UnsupportedError
+from kvconform.engine.runner import run
+from kvconform.reference.backend import REFERENCE
 
 
 @pytest.mark.parametrize("name", ["reference", "torch"])
@@ -27,3 +31,34 @@ def test_the_pool_writes_through_both_of_its_allocators_mappings(name):
     allocator.free(row)
     pool.set_extra_key_buffer_fused(0, compressed, torch.zeros(2, 512))
     assert page[: 3 * 576 : 576].tolist() == [0x7E, 0x7E, 0]
+
+
+DSA = "allocator.hisparse"
+JOINED = next(case for case in all_cases() if case.id == f"{DSA}/story/the-joined-pool-follows-the-mapping").scenario(0)
+
+
+@pytest.mark.parametrize(
+    ("port", "reason"),
+    [
+        (REFERENCE.only(DSA), "does not support pool.hisparse_dsa"),
+        (REFERENCE.with_class(DSA, lambda config: REFERENCE.create(config)), "takes no kvcache"),
+        (REFERENCE.with_class(DSA, lambda config, **_: REFERENCE.create(config)), "does not give its pool"),
+    ],
+)
+def test_a_port_that_cannot_be_joined_to_a_pool_is_unsupported(port, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        run(JOINED, REFERENCE, port)
+
+
+def test_an_allocator_that_keeps_its_pool_and_registers_nothing_fails():
+    def allocator(config, kvcache):
+        made = REFERENCE.create(config)
+        made.get_kvcache = lambda: kvcache
+        return made
+
+    assert run(JOINED, REFERENCE, REFERENCE.with_class(DSA, allocator)).failure.rule.id == "hisparse.joined"
+
+
+def test_a_pool_of_other_sizes_is_refused():
+    with pytest.raises(ValueError, match="kv_pool must have the allocator's size"):
+        HiSparseConfig(size=64, page_size=64, kv_pool=JOINED.config.kv_pool)

@@ -15,6 +15,7 @@ class HiSparseAllocator(HiSparseBase):
     compress_ratio = 1
 
     def __init__(self, config: HiSparseConfig, kvcache: KvPool | None = None) -> None:
+        """A `kvcache` that translates slots gets the mapping tensor itself. Rules: hisparse.joined."""
         logical = paged_pool(config, config.size * config.host_to_device_ratio, config.page_size)
         super().__init__(config, logical, config.size, kvcache)
         if isinstance(kvcache, MappedPool):

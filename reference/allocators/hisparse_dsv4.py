@@ -26,7 +26,10 @@ class HiSparseDsv4Allocator(HiSparseBase):
     compress_ratio = 4
 
     def __init__(self, config: HiSparseDsv4Config, kvcache: KvPool | None = None) -> None:
-        """`kvcache` is the device pool, or a composite that has it as `c4_kv_pool` and takes the window mapping."""
+        """`kvcache` is the device pool, or a composite that has it as `c4_kv_pool` and takes the window mapping.
+
+        Rules: hisparse.joined.
+        """
         device_pool = getattr(kvcache, "c4_kv_pool", kvcache)
         logical_config = msgspec.structs.replace(config, free_rule="anywhere")
         self._window_allocator = logical = _LogicalSide(logical_config, None if kvcache is device_pool else kvcache)

@@ -4,8 +4,10 @@ from typing import Any
 
 from kvconform.conformance.allocators import rules
 from kvconform.conformance.allocators.components import AllocatorComponent, SwaComponent, check_slots
+from kvconform.conformance.allocators.hisparse import joined
 from kvconform.conformance.allocators.hisparse import operations as op
 from kvconform.conformance.allocators.hisparse.invariants import DsaInvariants, Dsv4Invariants
+from kvconform.conformance.allocators.hisparse.rules import JOINED
 from kvconform.conformance.allocators.relocation import Numbering
 from kvconform.contract import Backend
 from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
@@ -29,6 +31,9 @@ class _TwoPools(Numbering):
 
 
 class _HiSparseComponent(AllocatorComponent):
+    def build(self, backend: Backend, config: Any) -> Any:
+        return joined.build(backend, config) if config.kv_pool else backend.create(config)
+
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
         mapping = subject.full_to_hisparse_device_index_mapping.to("cpu", copy=True)
         return {
@@ -37,6 +42,7 @@ class _HiSparseComponent(AllocatorComponent):
             **super().observe(subject, config, backend),
             "compress_ratio": subject.compress_ratio,
             "hisparse_mapping": Mapping(mapping, "index {}".format, config.page_size // op.ratio_of(config)),
+            **(joined.observe(subject, config, backend.device) if config.kv_pool else {}),
         }
 
     def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
@@ -44,6 +50,8 @@ class _HiSparseComponent(AllocatorComponent):
             return rules.SIZES
         if observation == "hisparse_mapping":
             return rules.HISPARSE_MAPPING
+        if observation in joined.SEEN_BY_THE_POOL:
+            return JOINED
         return super().blame(config, operation, observation, index)
 
 
@@ -52,6 +60,7 @@ class DsaComponent(_HiSparseComponent):
 
     def check_size(self, config: Any) -> None:
         check_slots("size * host_to_device_ratio", config.size * config.host_to_device_ratio)
+        joined.check_size(config)
 
     def invariants(self, config: Any) -> Invariants:
         return DsaInvariants(config)
@@ -63,6 +72,7 @@ class Dsv4Component(_HiSparseComponent, SwaComponent):
     def check_size(self, config: Any) -> None:
         super().check_size(config)
         check_slots("size_hisparse", config.size_hisparse)
+        joined.check_size(config)
 
     def observe(self, subject: Any, config: Any, backend: Backend) -> State:
         return {**super().observe(subject, config, backend), "hisparse_page_size": subject.hisparse_page_size}

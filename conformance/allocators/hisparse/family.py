@@ -1,14 +1,15 @@
 """The HiSparse allocators of DSA and DeepSeek-V4: their traffic, sweeps and illegal calls."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from itertools import product
 from random import Random
 from typing import Any, get_args
 
 from kvconform.conformance.allocators import illegal, moves, search, window_moves
 from kvconform.conformance.allocators import operations as op
+from kvconform.conformance.allocators.hisparse import joined, stories
 from kvconform.conformance.allocators.hisparse import operations as hisparse
-from kvconform.conformance.allocators.hisparse import stories
 from kvconform.conformance.allocators.hisparse.components import DSA, DSV4
 from kvconform.conformance.allocators.hisparse.moves import (
     Buffers,
@@ -87,6 +88,13 @@ def _draw(component: Component, random: Random, length: int, page_size: int, tak
     config = _config(component, num_requests * random.randint(3, 5) + taken // page_size, page_size, **fields)
     steps = weighted(random, weights, length)
     return Scenario(component, config, [*past(Prefill([(-1, taken)]), steps)] if taken else [*steps, Drain()])
+
+
+def _draw_joined(component: Component, random: Random, length: int, **fields: Any) -> Scenario:
+    """The traffic of an allocator that has its pool. It goes on after a `clear`, which must keep them joined."""
+    drawn = _draw(component, random, length, **fields)
+    steps = [*drawn.steps[: length // 2], Reset(), Prefill([(0, 9)]), *drawn.steps[length // 2 :]]
+    return replace(drawn, config=joined.with_pool(drawn.config), steps=steps)
 
 
 def _space(component: Component, page_size: int, **fields: Any) -> Space:
@@ -207,15 +215,28 @@ FAMILY = Family(
     [DSA, DSV4],
     [stories.cases, _sweeps, _illegal],
     [
-        Traffic(
-            component,
-            _draw,
-            _variants(*sizes),
-            USUAL,
-            options=Options(10, page_size=sizes[::2]),
-            large=past_16_bits(12, page_size=256, taken=taken),
-        )
-        for component, sizes, taken in ((DSA, (1, 2, 16, 256), SLOT_16), (DSV4, (4, 8, 16, 256), 4 * SLOT_16))
+        *(
+            Traffic(
+                component,
+                _draw,
+                _variants(*sizes),
+                USUAL,
+                options=Options(10, page_size=sizes[::2]),
+                large=past_16_bits(12, page_size=256, taken=taken),
+            )
+            for component, sizes, taken in ((DSA, (1, 2, 16, 256), SLOT_16), (DSV4, (4, 8, 16, 256), 4 * SLOT_16))
+        ),
+        *(
+            Traffic(
+                component,
+                _draw_joined,
+                {
+                    "joined": Variant("standard" if component is DSA else "deep", 8, page_size=page_size),
+                    "joined-long": Variant("deep", 120, page_size=page_size),
+                },
+            )
+            for component, page_size in ((DSA, 64), (DSV4, 256))
+        ),
     ],
     [
         Search(

@@ -7,6 +7,7 @@ import torch
 
 from kvconform.conformance.allocators import operations as op
 from kvconform.conformance.allocators import rules
+from kvconform.conformance.allocators.hisparse import joined
 from kvconform.conformance.allocators.hisparse import operations as hisparse
 from kvconform.conformance.allocators.invariants import PlainInvariants, SwaInvariants, slots_of
 from kvconform.conformance.allocators.ledger import Ledger, Numbers, Span
@@ -45,6 +46,7 @@ class _DeviceInvariants(PlainInvariants):
         if found := difference(replace(seen, tensor=self._mapping), seen):
             raise BrokenRuleError(rules.HISPARSE_MAPPING, within("hisparse_mapping", found))
         self.check_cap("available_size", after["logical_available_size"], after)
+        joined.check(after)
 
     def check_cap(self, observation: str, uncapped: int, state: State) -> None:
         expect(

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from kvconform.conformance.allocators import operations as op
+from kvconform.conformance.allocators.hisparse import joined
 from kvconform.conformance.allocators.hisparse import operations as hisparse
 from kvconform.conformance.allocators.hisparse.components import DSA, DSV4
 from kvconform.conformance.allocators.stories import extend
 from kvconform.conformance.kit import Examples, step
+from kvconform.contract.allocators.hisparse import HiSparseConfig, HiSparseDsv4Config
 from kvconform.engine.scenario import Case
 
 _DSA = Examples(DSA, {"page_size": 4, "host_to_device_ratio": 2})
@@ -21,6 +23,29 @@ def _slots(start: int, stop: int) -> list[int]:
 def cases() -> Iterator[Case]:
     yield from _dsa_stories()
     yield from _dsv4_stories()
+    yield from _joined_stories()
+
+
+def _joined_stories() -> Iterator[Case]:
+    yield Examples(DSA, joined.with_pool(HiSparseConfig(size=128, page_size=64))).story(
+        "the-joined-pool-follows-the-mapping",
+        step(hisparse.AllocLogicalOnly([0], [1], [-1]), [64], pool_hisparse_mapping=[]),
+        step(extend(2), [128, 129], pool_hisparse_mapping=[[128, 64], [129, 65]]),
+        step(op.Clear(), pool_hisparse_mapping=[]),
+        step(extend(1), [64], pool_hisparse_mapping=[[64, 64]]),
+        step(op.Free([64]), pool_hisparse_mapping=[]),
+        level="standard",
+    )
+    window = [[slot, slot] for slot in range(256, 265)]
+    config = HiSparseDsv4Config(size=512, size_swa=256, size_hisparse=64, page_size=256)
+    yield Examples(DSV4, joined.with_pool(config)).story(
+        "the-joined-pool-follows-both-mappings",
+        step(extend(9), _slots(256, 265), pool_hisparse_mapping=[[64, 64], [65, 65]], pool_swa_mapping=window),
+        step(op.Clear(), pool_hisparse_mapping=[], pool_swa_mapping=[]),
+        step(extend(4), _slots(256, 260), pool_hisparse_mapping=[[64, 64]], pool_swa_mapping=window[:4]),
+        step(op.Free(_slots(256, 260)), pool_hisparse_mapping=[], pool_swa_mapping=[]),
+        level="standard",
+    )
 
 
 def _dsa_stories() -> Iterator[Case]:

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from kvconform.contract.allocators import ExtendingAllocator, SwaAllocator
 from kvconform.contract.configs import SegmentedConfig, SwaConfig
+from kvconform.contract.pools.dsa import HiSparseDsaConfig
+from kvconform.contract.pools.dsv4 import Dsv4Config
 
 
 class HiSparseConfig(SegmentedConfig, frozen=True, kw_only=True):
@@ -16,10 +18,15 @@ class HiSparseConfig(SegmentedConfig, frozen=True, kw_only=True):
 
     component = "allocator.hisparse"
     host_to_device_ratio: int = 2
+    kv_pool: HiSparseDsaConfig | None = None
+    """If given, a case builds this pool too, and passes it to the factory as `kvcache=`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(1, "host_to_device_ratio")
+        names = ("size", "page_size", "host_to_device_ratio")
+        if self.kv_pool and any(getattr(self.kv_pool, name) != getattr(self, name) for name in names):
+            raise ValueError("kv_pool must have the allocator's size, page_size and host_to_device_ratio")
 
 
 class HiSparseDsv4Config(SwaConfig, frozen=True, kw_only=True):
@@ -30,11 +37,17 @@ class HiSparseDsv4Config(SwaConfig, frozen=True, kw_only=True):
 
     component = "allocator.hisparse_dsv4"
     size_hisparse: int
+    kv_pool: Dsv4Config | None = None
+    """If given, a case builds this pool too, and passes it to the factory as `kvcache=`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(4, "page_size")
         self._at_least(self.page_size // 4, "size_hisparse")
+        if pool := self.kv_pool:
+            sizes = (128 * pool.c128_size, pool.swa_size, pool.c4_size, pool.page_size)
+            if not pool.enable_hisparse or sizes != (self.size, self.size_swa, self.size_hisparse, self.page_size):
+                raise ValueError("kv_pool must have enable_hisparse, and the allocator's page_size and three sizes")
 
 
 class Sized(Protocol):
@@ -51,6 +64,8 @@ class HiSparseAllocator(ExtendingAllocator, Protocol):
     `alloc` and `alloc_extend` take from both pools and map the new slots. `alloc_decode` maps nothing. `free` also
     frees the device pages that its slots map to, and must be given every mapped slot of its pages. At ratio 1, free
     groups have no effect.
+
+    Given a pool as `kvcache`, it registers its own mapping tensors there, so the pool sees every later change.
     """
 
     compress_ratio: int
