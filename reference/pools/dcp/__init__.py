@@ -1,0 +1,1 @@
+"""The pools of one rank under decode context parallelism."""
