@@ -8,6 +8,7 @@ from kvconform.conformance.lifecycle import rules
 from kvconform.conformance.lifecycle.invariants import LifecycleInvariants
 from kvconform.conformance.lifecycle.prefix_kv import WINDOW
 from kvconform.conformance.lifecycle.server import Server
+from kvconform.conformance.lifecycle.states import rules as state_rules
 from kvconform.contract import Backend
 from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import LifecycleConfig
@@ -56,6 +57,20 @@ def _holdings(req: Req, server: Server) -> dict[str, Value]:
     return held
 
 
+def _tracking(server: Server) -> dict[str, Value]:
+    """Each request's tracking slots, and the depth and the place of its latest state with the place of its next."""
+    slots, marks = {}, {}
+    for name, req in server.live.items():
+        if (kv := req.kv).mamba_ping_pong_track_buffer is not None:
+            slots[name] = kv.mamba_ping_pong_track_buffer.tolist()
+            marks[name] = {
+                "seqlen": kv.mamba_last_track_seqlen,
+                "last": kv.mamba_last_track_idx,
+                "next": kv.mamba_next_track_idx,
+            }
+    return {"tracking_slots": slots, "tracking": marks}
+
+
 class LifecycleComponent(Component):
     shows_free_order = True
 
@@ -71,7 +86,13 @@ class LifecycleComponent(Component):
         """No mark is zero, so a missing write shows without a pattern."""
 
     def observe(self, subject: Server, config: Any, backend: Backend) -> State:
-        state = observe_lengths(subject) | {"tree": observe_tree(subject.cache, config.prefix_cache())}
+        tree = observe_tree(subject.cache, config.prefix_cache())
+        state: dict[str, Value] = {}
+        if config.mamba_size is not None:  # These come first, so that a failure names the cause.
+            state["depths_of_wrong_states"] = subject.wrong_states(tree)
+        if subject.tracks:
+            state |= _tracking(subject)
+        state |= observe_lengths(subject) | {"tree": tree}
         state["free_rows"] = subject.table.available_size()
         state["rows"] = {name: _holdings(req, subject) for name, req in subject.live.items()}
         state["misread"] = subject.misread(dict.fromkeys(subject.live, 0))
@@ -88,6 +109,8 @@ class LifecycleComponent(Component):
         return LifecycleInvariants(config)
 
     def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
+        if rule := state_rules.blamed(config, operation.op, observation):
+            return rule
         return rules.READS_BACK if observation == "misread" and operation.rule != rules.RETRACTION else operation.rule
 
 

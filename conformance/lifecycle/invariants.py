@@ -6,6 +6,7 @@ from kvconform.conformance.caches.invariants import check_sizes, held, pages_of
 from kvconform.conformance.caches.rules import ONE_OWNER
 from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.lifecycle import rules
+from kvconform.conformance.lifecycle.states.rules import DEPTH
 from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.engine.component import Operation, State
 from kvconform.engine.errors import expect
@@ -20,6 +21,8 @@ class LifecycleInvariants:
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
         if isinstance(operation, op.GroupBegin):
             self._in_group = not isinstance(operation, op.GroupEnd)
+        if "depths_of_wrong_states" in after:
+            expect(DEPTH, "depths at which a state is of other tokens", [], after["depths_of_wrong_states"])
         expect(rules.READS_BACK, "positions that read wrong", {}, after["misread"])
         check_sizes(after)
         self._check_owners(after)

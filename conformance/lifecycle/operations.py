@@ -96,16 +96,23 @@ class Extend(OnBatch, frozen=True):
                 if not had_state and req.kv.mamba_pool_idx is not None:
                     subject.table.free_mamba_cache(req)
                 if not had_row and req.kv.req_pool_idx is not None:
+                    _free_tracking_slots(req, subject)
                     subject.table.free(req)
             return None
         if self.compute:
-            subject.compute(dict(zip(self.reqs, starts, strict=True)))
+            subject.compute(dict(zip(self.reqs, starts, strict=True)), extends=True)
         for name, req, start, token in zip(self.reqs, reqs, starts, self.sampled, strict=True):
             if not self.compute:
                 subject.skip(name, start)
             if token is not None:
                 req.output_ids.append(token)
         return slots_of(slots, context)
+
+
+def _free_tracking_slots(req: Req, subject: Server) -> None:
+    if (slots := req.kv.mamba_ping_pong_track_buffer) is not None:
+        subject.table.mamba_allocator.free(slots[slots >= 0])
+        req.kv.mamba_ping_pong_track_buffer = req.kv.mamba_next_track_idx = req.kv.mamba_last_track_idx = None
 
 
 class Decode(OnBatch, frozen=True):
@@ -166,8 +173,6 @@ class CacheUnfinished(OnRequest, frozen=True):
             return None
         if self.sets_prefix:
             req.prefix_indices = subject.row(req, end=req.kv.kv_committed_len).long()
-        if req.prefix_indices is not None and len(req.prefix_indices) < req.kv.kv_committed_len:
-            subject.states_exact = False
         return slots_of(subject.row(req).clone(), context)
 
 

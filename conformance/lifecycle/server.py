@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from kvconform.contract import Backend
 from kvconform.contract.allocators.unified import UnifiedSwaConfig
 from kvconform.contract.caches.requests import Req
 from kvconform.contract.lifecycle import Lifecycle, LifecycleConfig
-from kvconform.engine.errors import BadInputError
+from kvconform.contract.lifecycle.tracking import TrackingLifecycle
+from kvconform.engine.errors import BadInputError, UnsupportedError
 
 SIDE_NAMES = ("full", "window")
 
@@ -35,8 +37,9 @@ class Server:
         self.requests: dict[str, Req] = {}
         self.live: dict[str, Req] = {}
         """Those between admission and release."""
-        self.states_exact = config.page_size == 1 and not (config.is_eagle or config.strip_thinking_cache)
-        """A state stands for a whole row. A tree that cuts a key short stores it under a shorter prefix."""
+        self.tracks = config.mamba_track_interval is not None
+        if self.tracks and not (hasattr(self.lifecycle, "track_extend") and hasattr(self.cache, "mamba_track_grid")):
+            raise UnsupportedError("the stack does not track Mamba states: it lacks track_extend or mamba_track_grid")
         self._unwritten = {side: Counter[int]() for side in self.sides}
         """The marks of positions that got slots and no data. Nobody can read those back, through the tree either."""
         self._marks: dict[str, Marks] = {}
@@ -64,8 +67,8 @@ class Server:
         ]
         return row
 
-    def compute(self, starts: Mapping[str, int]) -> None:
-        """One forward pass: it writes each request's marks from its start to its committed length, and its state."""
+    def compute(self, starts: Mapping[str, int], extends: bool = False) -> None:
+        """One forward pass: it writes each request's marks from its start to its committed length, and its states."""
         if not self.computes:
             return
         due, slots = self._spans(starts)
@@ -75,6 +78,39 @@ class Server:
             if self.config.mamba_size is not None and marks:
                 self._state(self.requests[name]).fill_(marks[-1] >> 32)
                 self.requests[name].kv.mamba_needs_clear = False
+        if self.tracks:
+            self._save_tracked(starts, due, extends)
+
+    def _save_tracked(self, starts: Mapping[str, int], due: dict[str, list[int]], extends: bool) -> None:
+        """A pass has the states of its own tokens only, and an extend only those after whole chunks."""
+        names, lifecycle = list(starts), cast(TrackingLifecycle, self.lifecycle)
+        reqs = [self.requests[name] for name in names]
+        if extends:
+            tracked, step = lifecycle.track_extend(reqs, self.cache), self.config.mamba_chunk_size
+        else:
+            tracked, step = lifecycle.track_decode(reqs, [len(due[name]) for name in names], self.cache), 1
+        for at, depth, slot in zip(tracked.batch_indices, tracked.seqlens, tracked.slots.tolist(), strict=True):
+            marks, count = due[names[at]], depth - starts[names[at]]
+            self._states()[slot].fill_(marks[count - 1] >> 32 if count in range(step, len(marks) + 1, step) else -1)
+
+    def wrong_states(self, tree: list[dict[str, Any]]) -> list[int]:
+        """Gives the depth of each cached or tracked state that is not the hash of exactly the tokens before it.
+
+        The V of a node's last slot is that hash. Until a restore has come, some slots may hold no mark at all.
+        """
+        nodes = [node for node in tree if node.get("mamba_slot") is not None and not self._unwritten[FULL]]
+        ends = torch.tensor([node["slots"][-1] for node in nodes], dtype=torch.int64)
+        marks = self.store.read(FULL, ends.to(self.table.req_to_token.device))
+        due = [
+            (node["start"] + len(node["slots"]), node["mamba_slot"], [mark])
+            for node, mark in zip(nodes, marks, strict=True)
+        ]
+        for name, req in self.live.items() if self.tracks else ():
+            depth, slots = req.kv.mamba_last_track_seqlen, req.kv.mamba_ping_pong_track_buffer
+            if depth is not None and slots is not None:
+                due.append((depth, slots.tolist()[req.kv.mamba_last_track_idx or 0], self._due(name, depth - 1)[:1]))
+        seen = self._states().flatten().tolist() if due else []
+        return [depth for depth, slot, last in due if [seen[slot]] != [mark >> 32 for mark in last]]
 
     def skip(self, name: str, start: int) -> None:
         """The request's new positions wait for a restore."""
@@ -104,7 +140,7 @@ class Server:
                 if read != marks:
                     found = self._wrong(side, self.requests[name], starts[name], marks, read, mapped)
                     wrong[f"{name}, {SIDE_NAMES[side]}"] = list(found)
-        for name, marks in due.items() if self.config.mamba_size is not None and self.states_exact else ():
+        for name, marks in due.items() if self.config.mamba_size is not None else ():
             if marks and marks[-1] not in self._unwritten[FULL] and self._state(self.requests[name]) != marks[-1] >> 32:
                 wrong[f"{name}, state"] = [starts[name] + len(marks) - 1]
         return {where: positions for where, positions in wrong.items() if positions}
@@ -136,5 +172,8 @@ class Server:
     def _state(self, req: Req) -> Tensor:
         """A view of its one element."""
         assert req.kv.mamba_pool_idx is not None
+        return self._states()[int(req.kv.mamba_pool_idx)]
+
+    def _states(self) -> Tensor:
         states: Tensor = self.table.mamba_pool.mamba_cache.temporal
-        return states.view(torch.int32)[0, int(req.kv.mamba_pool_idx)]
+        return states.view(torch.int32)[0]

@@ -48,6 +48,9 @@ LATER_OPTIONS = {
     "host_lock_rule": "lower_half",
     "refill_rule": "drop",
     "write_rule": "by_node",
+    "snapshot_rule": "branch",
+    "lazy_rule": "in_place",
+    "finish_rule": "latest",
 }
 """A port gets these options from its profile alone, whatever `follows_options` says. Each has its default here."""
 
@@ -79,6 +82,7 @@ _NEWER = {
         "refill_rule": "refill",
         "generation_rule": "kept",
         "spare_page_rule": "model_page",
+        "finish_rule": "previous",
     },
     "0.5.23": {"slide_rule": "whole_pages"},
     "1.0.1": {
@@ -86,6 +90,9 @@ _NEWER = {
         "evict_rule": "demand",
         "state_rule": "one_per_path",
         "branch_rule": "cut_then_rest",
+        "snapshot_rule": "prompt_end",
+        "lazy_rule": "evict",
+        "finish_rule": "previous_or_prefix",
     },
 }
 """How each release differs from the one before it."""

@@ -35,6 +35,8 @@ class Policy(msgspec.Struct, frozen=True):
     """A retracted request saves its KV. Otherwise it computes it again."""
     grouped: bool = False
     """Finished requests are released in a free group."""
+    cut: int = 1
+    """A chunk that does not end its prompt ends at a multiple of this, which must not exceed `chunk`."""
 
 
 @dataclass(eq=False)
@@ -132,8 +134,12 @@ class Scheduler:
             if job.backed_up:
                 return self._resume(stack, job)
             if not job.decoding and budget > 0:
-                ends[job] = min(job.known, job.computed + budget)
-                budget -= ends[job] - job.computed
+                end = min(job.known, job.computed + budget)
+                budget -= end - job.computed
+                if end < job.known:
+                    end -= end % policy.cut
+                if end > job.computed:
+                    ends[job] = end
         if not ends:
             return True
         sampled = [job.tokens[end] if end == job.known < len(job.tokens) else None for job, end in ends.items()]

@@ -1,6 +1,5 @@
 """cache.mamba_radix. A node keeps its state slot on the device, so storing and evicting one waits for nothing."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +29,10 @@ class MambaRadixCache(SidedCache):
         super().__init__(config, kernels, device, create, **parts)
         table = self.req_to_token_pool
         self.mamba_allocator = table.mamba_allocator if table is not None else create(config.mamba_allocator())
-        self._grid = math.lcm(config.mamba_chunk_size, config.page_size)
+        self._grid, self.mamba_track_grid = config.checkpoint_grid(), config.track_grid()
+        self._finish_rule = config.finish_rule or "latest"
+        if self.mamba_track_grid and table is not None:
+            check(table.enable_mamba_extra_buffer, "mamba_track_interval needs a table with the extra buffer")
 
     def reset(self) -> None:
         super().reset()
@@ -180,25 +182,67 @@ class MambaRadixCache(SidedCache):
             self.req_to_token_pool.free_mamba_cache(req)
 
     def _share_row(self, req: Req, length: int, running: bool, chunked: bool) -> None:
-        state, kv = _running_state(req), req.kv
+        own, kv = _running_state(req), req.kv
         if running:
-            if self._one_per_path and length != req.branching_seqlen:
-                return
-            if self._one_per_path and not (self._room(STATES) or self.mamba_evictable_size()):
-                return
-            own, state = state, self._new_state(spare=self.root)
-            self.req_to_token_pool.mamba_pool.copy_from(own, state)
-        _, node, exists = self._insert_row(req, length, running, chunked, state)
-        self._after_insert(node, running)
-        if running and exists:
-            self.mamba_allocator.free(state)
-        elif exists:
+            depth = kv.mamba_last_track_seqlen if self.mamba_track_grid else max(length, kv.kv_committed_len)
+            if depth is not None and depth <= length and self._ends_a_key(req, depth):
+                self._share_a_spare(req, own, depth, chunked)
+        elif self.mamba_track_grid:
+            self._finish_tracked(req, length)
+        elif length < kv.kv_committed_len or not self._ends_a_key(req, length):
+            if 0 <= length - kv.cache_protected_len < self.page_size:
+                self._touch(req)
             self.req_to_token_pool.free_mamba_cache(req)
-        elif not running:
+        elif not self._offer(req, length, own):
+            self.req_to_token_pool.free_mamba_cache(req)
+        else:
             if (tracks := kv.mamba_ping_pong_track_buffer) is not None:
                 self.mamba_allocator.free(tracks[tracks >= 0])
             kv.mamba_pool_idx = kv.mamba_ping_pong_track_buffer = None
             kv.mamba_next_track_idx = kv.mamba_last_track_idx = None
+
+    def _share_a_spare(self, req: Req, own: Tensor, depth: int, chunked: bool) -> None:
+        """A new slot takes a copy of the running state. With tracking it replaces the tracked slot, with no copy."""
+        if self._one_per_path and depth != req.branching_seqlen:
+            return
+        if not self._one_per_path or self._room(STATES) or self.mamba_evictable_size():
+            state = self._new_state(spare=self.root)
+            if self.mamba_track_grid:
+                state = self.req_to_token_pool.donate_mamba_ping_pong_slot(req, state)
+            else:
+                self.req_to_token_pool.mamba_pool.copy_from(own, state)
+            if not self._offer(req, depth, state, True, chunked):
+                self.mamba_allocator.free(state)
+        req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None
+
+    def _finish_tracked(self, req: Req, length: int) -> None:
+        kv, keep = req.kv, None
+        tracks, latest = kv.mamba_ping_pong_track_buffer, kv.mamba_last_track_idx
+        if tracks is None or latest is None:
+            raise IllegalCallError("the request has no tracking slots")
+        offers = [(kv.mamba_last_track_seqlen, latest), (kv.mamba_prev_track_seqlen, latest ^ 1)]
+        for depth, place in offers[: 1 if self._finish_rule == "latest" else 2]:
+            if depth is not None and depth <= length:
+                if self._ends_a_key(req, depth) and self._offer(req, depth, tracks[place : place + 1]):
+                    keep = place
+                break
+        if offers[0][0] is None and self._finish_rule == "previous_or_prefix" and length >= kv.cache_protected_len:
+            self._touch(req)
+        self.req_to_token_pool.free_mamba_cache(req, keep)
+
+    def _ends_a_key(self, req: Req, depth: int) -> bool:
+        spare_tokens = len(req.origin_input_ids) + len(req.output_ids) - depth
+        return not depth & (self.page_size - 1) and spare_tokens >= self.config.is_eagle
+
+    def _offer(self, req: Req, depth: int, state: Tensor, running: bool = False, chunked: bool = False) -> bool:
+        """Inserts exactly `depth` units with their state, and says whether the tree took its slot."""
+        _, node, exists = self._insert_row(req, depth + self.config.is_eagle, running, chunked, state)
+        self._after_insert(node, running)
+        return not exists
+
+    def _touch(self, req: Req) -> None:
+        if req.last_node.side_stamp:
+            self._offer(req, req.last_node.end, _running_state(req))
 
 
 def _cost_rank(node: Node) -> tuple[float, int]:

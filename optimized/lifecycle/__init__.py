@@ -26,6 +26,7 @@ from kvconform.optimized.lifecycle.release import (
     release_kv_cache,
 )
 from kvconform.optimized.lifecycle.retraction import retraction_backup, retraction_discard, retraction_restore
+from kvconform.optimized.lifecycle.tracking import track_decode, track_extend
 
 __all__ = [
     "MAMBA_STATE_PER_REQ_NO_CACHE",
@@ -49,6 +50,8 @@ __all__ = [
     "retraction_backup",
     "retraction_discard",
     "retraction_restore",
+    "track_decode",
+    "track_extend",
 ]
 
 
@@ -80,6 +83,8 @@ class Lifecycle:
     retraction_backup = staticmethod(retraction_backup)
     retraction_restore = staticmethod(retraction_restore)
     retraction_discard = staticmethod(retraction_discard)
+    track_extend = staticmethod(track_extend)
+    track_decode = staticmethod(track_decode)
 
 
 CLASSES = {"lifecycle": Lifecycle}

@@ -54,6 +54,7 @@ def admit(req: Req, tree_cache: Any) -> Tensor:
     req.prefix_indices, kv.cache_protected_len, req.extend_refused = prefix, prefix.numel(), False
     req.fill_len = kv.kv_committed_len = kv.kv_allocated_len = kv.swa_evicted_seqlen = kv.cache_inserted_len = 0
     req.is_finished = False
+    kv.mamba_last_track_seqlen = kv.mamba_prev_track_seqlen = None
     if tree_cache.supports_mamba():
         req.branching_seqlen = match.mamba_branching_seqlen
     elif tree_cache.supports_swa():
@@ -132,10 +133,16 @@ def _make_room_for_states(reqs: Sequence[Req], tree_cache: Any) -> None:
     if config.budget_rule == "exact":
         untracked = sum(req.kv.mamba_ping_pong_track_buffer is None for req in reqs) * table.enable_mamba_extra_buffer
         budget = sum(req.kv.mamba_pool_idx is None for req in reqs) + untracked * (2 - lazy)
-    if config.evict_rule == "demand":
+    evict_states(budget, tree_cache)
+
+
+def evict_states(budget: int, tree_cache: Any) -> None:
+    """Evicts until so many state slots are free, as far as locks allow."""
+    if tree_cache.config.evict_rule == "demand":
         tree_cache.evict_for_alloc(KVDemand(state_slots=budget))
     else:
-        tree_cache.evict_for_alloc(EvictParams(mamba_num=max(budget - table.mamba_allocator.available_size(), 0)))
+        free = tree_cache.req_to_token_pool.mamba_allocator.available_size()
+        tree_cache.evict_for_alloc(EvictParams(mamba_num=max(budget - free, 0)))
 
 
 def _check_batch(reqs: Sequence[Req], lengths: Sequence[int], table: Any) -> None:

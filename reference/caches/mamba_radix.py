@@ -1,6 +1,5 @@
 """cache.mamba_radix: a node may hold one state, which stands for the prefix that ends with the node."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from kvconform.reference.caches import preconditions
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import Key, Node
 from kvconform.reference.caches.radix import Freed, RadixCache
+from kvconform.reference.caches.rows import page_align_floor
 from kvconform.reference.indices import as_tensor
 
 
@@ -28,6 +28,9 @@ class MambaRadixCache(RadixCache):
         super().__init__(config, create, **parts)
         table = self.req_to_token_pool
         self.mamba_allocator = create(config.mamba_allocator()) if table is None else table.mamba_allocator
+        self.mamba_track_grid = config.track_grid()
+        self._checkpoint_grid, self._finish_rule = config.checkpoint_grid(), config.finish_rule or "latest"
+        preconditions.tracking_table(config, table)
 
     def reset(self) -> None:
         """Forgets every node, lock and state, and frees nothing. Rules: cache.reset."""
@@ -85,8 +88,7 @@ class MambaRadixCache(RadixCache):
         match = super().match_prefix(params)
         if req is not None and match.best_match_node.state is not None:
             self._copy_state_to(req, match.best_match_node)
-        step = math.lcm(self.config.mamba_chunk_size, self.page_size)
-        branching = match.full_kv_hit_length // step * step
+        branching = match.full_kv_hit_length // self._checkpoint_grid * self._checkpoint_grid
         return match._replace(mamba_branching_seqlen=branching if branching > len(match.device_indices) else None)
 
     def insert(self, params: InsertParams) -> InsertResult:
@@ -165,24 +167,30 @@ class MambaRadixCache(RadixCache):
     # Requests
 
     def _share_running(self, req: Req, length: int, chunked: bool) -> None:
-        """The tree gets a copy of the state, as the request goes on changing its own.
+        """The tree gets the request's tracked state. Without tracking it gets a copy of the running one.
 
         Under "one_per_path" it gets one only where the request's match branched off, and only if there is a slot.
 
-        Rules: lifecycle.share.
+        Rules: lifecycle.share, states.donation.
         """
-        own, is_optional = _own_state(req), self.config.state_rule == "one_per_path"
-        if is_optional and length != req.branching_seqlen:
+        own, kv, table = _own_state(req), req.kv, self.req_to_token_pool
+        depth = kv.mamba_last_track_seqlen if self.mamba_track_grid else max(kv.kv_committed_len, length)
+        is_optional = self.config.state_rule == "one_per_path"
+        if depth is None or not self._can_name(req, depth, length) or (is_optional and depth != req.branching_seqlen):
             return
         try:
-            copy = self._take_state()
+            spare = self._take_state()
         except OutOfSlotsError:
-            if is_optional:
-                return
-            raise
-        self.req_to_token_pool.mamba_pool.copy_from(own, copy)
-        if self._share(req, length, is_running=True, chunked=chunked, state=copy).mamba_exist:
-            self.mamba_allocator.free(copy)
+            if not is_optional:
+                raise
+        else:
+            if self.mamba_track_grid:
+                state = table.donate_mamba_ping_pong_slot(req, spare)
+            else:
+                table.mamba_pool.copy_from(own, state := spare)
+            if self._share(req, depth + self.config.is_eagle, True, chunked, state).mamba_exist:
+                self.mamba_allocator.free(state)
+        kv.mamba_last_track_seqlen = kv.mamba_prev_track_seqlen = None
 
     def cache_finished_req(self, req: Req, is_insert: bool = True, *, kv_len_to_handle: int) -> None:
         """Gives up the row and the Mamba slots. Rules: lifecycle.release."""
@@ -192,14 +200,59 @@ class MambaRadixCache(RadixCache):
             self.req_to_token_pool.free_mamba_cache(req)
 
     def _share_finished(self, req: Req, length: int) -> None:
-        """The tree takes the state itself, if it needs one, and frees the other slots. Rules: lifecycle.release."""
-        if self._share(req, length, is_running=False, state=_own_state(req)).mamba_exist:
+        """The tree takes one state's slot, if it needs that state, and the others are freed. Rules: states.donation."""
+        _own_state(req)
+        if self.mamba_track_grid:
+            self._give_tracked_state(req, length)
+        else:
+            self._give_running_state(req, length)
+
+    def _give_running_state(self, req: Req, length: int) -> None:
+        """The running state is that of all committed tokens, so a key that is cut any shorter cannot have it."""
+        kv, is_taken = req.kv, False
+        if self._can_name(req, max(kv.kv_committed_len, length), length):
+            key_length = length + self.config.is_eagle
+            is_taken = not self._share(req, key_length, is_running=False, state=_own_state(req)).mamba_exist
+        elif page_align_floor(length, self.page_size) == kv.cache_protected_len:
+            self._renew_prefix(req)
+        if not is_taken:
             self.req_to_token_pool.free_mamba_cache(req)
             return
-        kv = req.kv
         if kv.mamba_ping_pong_track_buffer is not None:
             self.mamba_allocator.free(kv.mamba_ping_pong_track_buffer[kv.mamba_ping_pong_track_buffer != -1])
         kv.mamba_pool_idx = kv.mamba_ping_pong_track_buffer = kv.mamba_next_track_idx = kv.mamba_last_track_idx = None
+
+    def _give_tracked_state(self, req: Req, length: int) -> None:
+        """The key ends where the state was tracked, and the tokens after that are not cached."""
+        kv, kept_place = req.kv, None
+        assert kv.mamba_ping_pong_track_buffer is not None
+        assert kv.mamba_last_track_idx is not None
+        depth, place = kv.mamba_last_track_seqlen, kv.mamba_last_track_idx
+        if depth is None:
+            if self._finish_rule == "previous_or_prefix" and kv.cache_protected_len <= length:
+                self._renew_prefix(req)
+        elif depth > length and self._finish_rule != "latest":
+            depth, place = kv.mamba_prev_track_seqlen, 1 - place
+        if depth is not None and self._can_name(req, depth, length):
+            state = kv.mamba_ping_pong_track_buffer[place].reshape(1)
+            if not self._share(req, depth + self.config.is_eagle, is_running=False, state=state).mamba_exist:
+                kept_place = place
+        self.req_to_token_pool.free_mamba_cache(req, kept_place)
+
+    def _can_name(self, req: Req, depth: int, length: int) -> bool:
+        """Says whether a key within the row's first `length` slots can end at exactly that depth.
+
+        A key has whole pages. With EAGLE, its last unit also needs the token after it.
+
+        Rules: states.depth.
+        """
+        has_tokens = depth + self.config.is_eagle <= len(req.origin_input_ids) + len(req.output_ids)
+        return depth <= length and depth % self.page_size == 0 and has_tokens
+
+    def _renew_prefix(self, req: Req) -> None:
+        """Inserts the locked prefix again, as a use of it. Its node has a state, so it takes none of the request's."""
+        if req.last_node.state is not None:
+            self._share(req, req.last_node.end + self.config.is_eagle, is_running=False, state=_own_state(req))
 
     def _copy_state_to(self, req: Req, node: Node) -> None:
         """Copies the node's state to the request. The node is locked while an eviction makes room for the copy."""

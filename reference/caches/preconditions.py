@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvconform.contract.allocators import Segment
 from kvconform.contract.caches import EvictParams, InsertParams, MatchPrefixParams
+from kvconform.contract.caches.configs import MambaRadixConfig
 from kvconform.contract.caches.requests import ReqKv
 from kvconform.contract.pools import ReqToTokenPool
 from kvconform.reference.allocators.base import Allocator
@@ -138,6 +139,11 @@ def mamba_insert(cache: MambaRadixCache, key: Key, row: list[int], params: Inser
     require(all(node.state != states[0] for node in cache.with_state), f"state slot {states[0]} is in the tree already")
     if isinstance(cache.mamba_allocator, MambaAllocator):
         cache.mamba_allocator.check_free(states)
+
+
+def tracking_table(config: MambaRadixConfig, table: Any) -> None:
+    if config.mamba_track_interval is not None and table is not None:
+        require(table.enable_mamba_extra_buffer, "mamba_track_interval needs a table with the extra buffer")
 
 
 def has_state(kv: ReqKv) -> None:

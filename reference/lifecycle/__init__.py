@@ -25,6 +25,7 @@ from kvconform.reference.lifecycle.release import (
     release_kv_cache,
 )
 from kvconform.reference.lifecycle.retraction import retraction_backup, retraction_discard, retraction_restore
+from kvconform.reference.lifecycle.tracking import track_decode, track_extend
 
 __all__ = [
     "MAMBA_STATE_PER_REQ_NO_CACHE",
@@ -48,6 +49,8 @@ __all__ = [
     "retraction_backup",
     "retraction_discard",
     "retraction_restore",
+    "track_decode",
+    "track_extend",
 ]
 
 
@@ -78,6 +81,8 @@ class Lifecycle:
     retraction_backup = staticmethod(retraction_backup)
     retraction_restore = staticmethod(retraction_restore)
     retraction_discard = staticmethod(retraction_discard)
+    track_extend = staticmethod(track_extend)
+    track_decode = staticmethod(track_decode)
 
 
 CLASSES = {"lifecycle": Lifecycle}

@@ -56,6 +56,7 @@ def admit(req: Req, tree_cache: Any) -> Tensor:
     req.last_node, req.lock = match.last_device_node, tree_cache.inc_lock_ref(match.last_device_node)
     req.prefix_indices, req.fill_len, req.extend_refused = slots.clone(), 0, False
     req.is_finished = False
+    req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None
     req.kv.cache_protected_len = len(slots)
     req.kv.kv_committed_len = req.kv.kv_allocated_len = req.kv.swa_evicted_seqlen = req.kv.cache_inserted_len = 0
     if tree_cache.supports_mamba():
@@ -138,14 +139,18 @@ def check_decode_mem(reqs: Sequence[Req], tree_cache: Any) -> bool:
     return bool(allocator.available_size() >= needed)
 
 
+def make_room_for_states(count: int, tree_cache: Any) -> None:
+    """Evicts what the Mamba allocator lacks of so many free slots. Rules: lifecycle.make-room."""
+    if tree_cache.config.evict_rule == "demand":
+        tree_cache.evict_for_alloc(KVDemand(state_slots=count))
+    elif (shortfall := count - tree_cache.req_to_token_pool.mamba_allocator.available_size()) > 0:
+        tree_cache.evict_for_alloc(EvictParams(mamba_num=shortfall))
+
+
 def _alloc_rows_and_states(reqs: Sequence[Req], tree_cache: Any) -> None:
     table = tree_cache.req_to_token_pool
     if tree_cache.supports_mamba():
-        budget = _state_budget(reqs, table, tree_cache.config.budget_rule)
-        if tree_cache.config.evict_rule == "demand":
-            tree_cache.evict_for_alloc(KVDemand(state_slots=budget))
-        elif (shortfall := budget - table.mamba_allocator.available_size()) > 0:
-            tree_cache.evict_for_alloc(EvictParams(mamba_num=shortfall))
+        make_room_for_states(_state_budget(reqs, table, tree_cache.config.budget_rule), tree_cache)
     if table.alloc(reqs) is None:
         raise OutOfSlotsError(f"too few request rows or states for a batch of {len(reqs)}")
 

@@ -45,6 +45,27 @@ def decode(reqs: Sequence[Req], seq_lens: Sequence[int], table: Any) -> None:
     require(all(req.kv.kv_committed_len == req.kv.kv_allocated_len for req in reqs), "a request has spare slots")
 
 
+# Tracking
+
+
+def tracking(reqs: Sequence[Req], tree_cache: Any) -> None:
+    require(getattr(tree_cache, "mamba_track_grid", None) is not None, "the cache has no mamba_track_interval")
+    require(len({id(req) for req in reqs}) == len(reqs), "a request is named twice")
+    require(all(req.kv.mamba_ping_pong_track_buffer is not None for req in reqs), "a request has no tracking slots")
+
+
+def track_extend(reqs: Sequence[Req], tree_cache: Any) -> None:
+    tracking(reqs, tree_cache)
+    require(all(req.fill_len == req.kv.kv_committed_len for req in reqs), "a request has decoded since its extend")
+
+
+def track_decode(reqs: Sequence[Req], num_new_tokens: Sequence[int], tree_cache: Any) -> None:
+    tracking(reqs, tree_cache)
+    require_same_length(reqs=reqs, num_new_tokens=num_new_tokens)
+    for req, count in zip(reqs, num_new_tokens, strict=True):
+        require_within([count], 0, req.kv.kv_committed_len - req.fill_len, "number of new tokens")
+
+
 # Release
 
 

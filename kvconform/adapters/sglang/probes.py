@@ -177,6 +177,47 @@ def _states_for_an_extend(backend: Backend) -> Any:
     return stack.tree_cache.mamba_evictable_size()
 
 
+def _tracking_stack(backend: Backend, **fields: Any) -> Any:
+    return _stack(backend, 2, mamba_chunk_size=2, mamba_track_interval=2, enable_mamba_extra_buffer=True, **fields)
+
+
+def _tracked(stack: Any, *tokens: int, decodes: int = 0) -> Any:
+    stack.track_extend([req := _prefilled(stack, *tokens)], stack.tree_cache)
+    for token in range(decodes):
+        req.output_ids.append(token)
+        stack.alloc_for_decode([req], stack.tree_cache)
+        stack.track_decode([req], [1], stack.tree_cache)
+    return req
+
+
+def _snapshot(backend: Backend) -> Any:
+    stack = _tracking_stack(backend, mamba_size=8)
+    _insert(stack.tree_cache, 1, 2, 3, 4)
+    return _tracked(stack, 1, 2, 5, 6).kv.mamba_last_track_seqlen
+
+
+def _lazy_slot(backend: Backend) -> Any:
+    stack = _tracking_stack(backend, mamba_size=2, enable_mamba_extra_buffer_lazy=True)
+    return _tracked(stack, 1, 2, decodes=2).kv.mamba_last_track_seqlen
+
+
+def _finish(backend: Backend) -> Any:
+    """A request with no tracked state may count as a hit. A stripped one has its latest state too deep."""
+    cache = (stack := _tracking_stack(backend, mamba_size=8, eviction_policy="lfu")).tree_cache
+    _insert(cache, 1, 2)
+    _insert(cache, 3, 4)
+    req = _tracked(stack, 1, 2, 5)
+    cache.match_prefix(MatchPrefixParams(RadixKey([3, 4])))
+    stack.release_kv_cache(req, cache)
+    cache.evict(EvictParams(1))
+    survivors = [node.slots for node in cache.describe_nodes()]
+    cache = (stack := _tracking_stack(backend, mamba_size=8, strip_thinking_cache=True)).tree_cache
+    (req := _tracked(stack, 1, 2, decodes=2)).reasoning_tokens = 1
+    previous = req.kv.mamba_ping_pong_track_buffer.tolist()[0]
+    stack.release_kv_cache(req, cache)
+    return survivors, previous in [node.mamba_slot for node in cache.describe_nodes()]
+
+
 def _prompt(backend: Backend) -> Any:
     stack = _stack(backend)
     (req := _prefilled(stack, 1, 2)).output_ids.extend([3, 4])
@@ -239,6 +280,9 @@ PROBES: dict[str, Probe] = {
     "slide_rule": _slide,
     "branch_rule": _branch,
     "dead_side_rule": _dead_side,
+    "snapshot_rule": _snapshot,
+    "lazy_rule": _lazy_slot,
+    "finish_rule": _finish,
     "write_rule": tiers.writes,
     "chain_rule": tiers.chain,
     "host_lock_rule": tiers.host_locks,

@@ -1,5 +1,6 @@
 """The configs of the prefix caches and the page hash."""
 
+import math
 from typing import Any, Literal, get_args
 
 from kvconform.contract.allocators.mamba import MambaConfig
@@ -50,6 +51,22 @@ StateRule = Literal["every_chunk", "one_per_path"]
 """Whether a running request gives the tree a Mamba state after every chunk, or only where its match branched off.
 
 With "one_per_path", a new state also evicts the unlocked states above it, except those at forks.
+"""
+
+SnapshotRule = Literal["branch", "prompt_end"]
+"""Which state an extend tracks if it passes the point where its match branched off.
+
+With "branch" it tracks the state there. With "prompt_end" it does so only if a later chunk can still track one.
+"""
+
+LazyRule = Literal["in_place", "evict"]
+"""What lazy tracking does in a decode with no free slot: it overwrites its last state, or evicts and else skips."""
+
+FinishRule = Literal["latest", "previous", "previous_or_prefix"]
+"""Which tracked state a finished request gives to the tree.
+
+With "latest" it gives none if its latest lies past its key. With "previous" it then gives the one before. With
+"previous_or_prefix", a request that has no tracked state also inserts its locked prefix again, which counts as a use.
 """
 
 CheckpointRule = Literal["two_calls", "checkpoint"]
@@ -207,7 +224,37 @@ class SwaRadixConfig(CacheConfig, frozen=True, kw_only=True):
         self._without("mamba_size")
 
 
-class MambaRadixConfig(CacheConfig, frozen=True, kw_only=True):
+class TrackingConfig(CacheConfig, frozen=True, kw_only=True):
+    """The fields that say at which depths a Mamba tree gets its states. A *depth* is a number of tokens."""
+
+    mamba_track_interval: int | None = None
+    """If set, the tree gets the states that requests track, and a decode tracks one every so many tokens.
+
+    If it is None, the tree gets a request's running state, and only where that state ends a page.
+    """
+    snapshot_rule: SnapshotRule | None = None
+    lazy_rule: LazyRule | None = None
+    finish_rule: FinishRule | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mamba_track_interval is not None:
+            self._at_least(1, "mamba_track_interval")
+
+    def options(self) -> tuple[str, ...]:
+        own = () if self.mamba_track_interval is None else ("snapshot_rule", "lazy_rule", "finish_rule")
+        return (*super().options(), *own)
+
+    def checkpoint_grid(self) -> int:
+        """Gives the distance between the depths that both the model's kernel and the tree can name."""
+        return math.lcm(self.mamba_chunk_size, self.page_size)
+
+    def track_grid(self) -> int | None:
+        """Gives the distance between the depths that a decode tracks, or None without tracking."""
+        return self.mamba_track_interval and math.lcm(self.checkpoint_grid(), self.mamba_track_interval)
+
+
+class MambaRadixConfig(TrackingConfig, frozen=True, kw_only=True):
     """The config of a prefix tree for a Mamba model."""
 
     component = "cache.mamba_radix"

@@ -34,6 +34,10 @@ class ReqKv:
     mamba_last_track_idx: int | None = None
     cache_inserted_len: int = 0
     """The longest key that the request has inserted since its admission."""
+    mamba_last_track_seqlen: int | None = None
+    """The depth of the state at `mamba_last_track_idx`. It is None if that slot has no state for the tree."""
+    mamba_prev_track_seqlen: int | None = None
+    """The depth of the state at the other place, if a decode has left one there."""
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ from kvconform.contract.caches.configs import (
     RadixConfig,
     SlideRule,
     SwaRadixConfig,
+    TrackingConfig,
 )
 from kvconform.contract.caches.requests import Req
 from kvconform.contract.configs import AllocatorConfig, Config, MhaConfig, ReqToTokenConfig, RowRule
@@ -26,7 +27,7 @@ from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig, TrackR
 from kvconform.contract.pools.swa import SwaPoolConfig
 
 
-class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
+class LifecycleConfig(TrackingConfig, frozen=True, kw_only=True):
     """The config of a *stack*: a cache with its allocator, its request table and a KV pool.
 
     The pool is as small as it can be: each slot has one float32 of K and one of V.
@@ -51,7 +52,10 @@ class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
             raise ValueError(f"cache must be radix or chunk, not {self.cache!r}")
         if self.cache == "radix" and None not in (self.size_swa, self.mamba_size):
             raise ValueError("a tree has a window or Mamba states, not both")
+        if self.cache != "radix" and self.mamba_track_interval is not None:
+            raise ValueError("mamba_track_interval needs a tree")
         for flag, needed in (
+            ("mamba_track_interval", "enable_mamba_extra_buffer"),
             ("unified", "size_swa"),
             ("lazy_compaction", "unified"),
             ("enable_mamba_extra_buffer", "mamba_size"),
@@ -101,7 +105,9 @@ class LifecycleConfig(CacheConfig, frozen=True, kw_only=True):
             return ChunkConfig(**fields)
         if self.size_swa is not None:
             return SwaRadixConfig(**fields)
-        return RadixConfig(**fields) if self.mamba_size is None else MambaRadixConfig(**fields)
+        if self.mamba_size is None:
+            return RadixConfig(**fields)
+        return MambaRadixConfig(**{name: getattr(self, name) for name in TrackingConfig.__struct_fields__})
 
     def pool(self) -> Config:
         """Gives the config of the KV pool. With a window, layer 0 has full attention and layer 1 has the window."""

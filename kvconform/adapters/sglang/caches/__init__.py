@@ -67,6 +67,10 @@ class Cache(Wrapper):
     def mamba_allocator(self) -> Any:
         return self.req_to_token_pool.mamba_allocator
 
+    @property
+    def mamba_track_grid(self) -> Any:
+        return self._sglang.find("runtime_context:mamba_track_grid")(self.page_size)
+
     def is_chunk_cache(self) -> Any:
         tree = self.wrapped
         return tree.is_chunk_cache() if hasattr(tree, "is_chunk_cache") else not tree.supports_prefix_sharing()
@@ -176,6 +180,13 @@ def server_args(config: CacheConfig) -> dict[str, Any]:
     }
 
 
+def _tracking_args(config: CacheConfig, table: Any) -> dict[str, Any]:
+    if (interval := getattr(config, "mamba_track_interval", None)) is None or table is None:
+        return {}
+    strategy = "extra_buffer_lazy" if table.enable_mamba_extra_buffer_lazy else "extra_buffer"
+    return {"mamba_radix_cache_strategy": strategy, "mamba_track_interval": interval}
+
+
 def init_params(sglang: Installation, config: CacheConfig, allocator: Any, table: Any) -> Any:
     kinds, params = sglang.find(KINDS), sglang.find("mem_cache.cache_init_params:CacheInitParams")
     allocator, table, has_states = real(allocator), real(table), getattr(table, "mamba_allocator", None) is not None
@@ -229,7 +240,7 @@ def cache(
 ) -> Cache:
     if config.is_eagle and config.mamba_size is not None:
         raise UnsupportedError("SGLang's tree ignores is_eagle if it has Mamba states")
-    sglang.configure(**server_args(config))
+    sglang.configure(**server_args(config), **_tracking_args(config, req_to_token_pool))
     if req_to_token_pool is None and isinstance(config, MambaRadixConfig):
         req_to_token_pool = _table_of_states(sglang, config, create)
     if config.size_swa is not None and sglang.has(_CHUNK) and cls is sglang.find(_CHUNK):

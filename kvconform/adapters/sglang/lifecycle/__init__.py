@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kvconform.adapters.sglang.installation import Installation
 from kvconform.adapters.sglang.lifecycle.requests import Request
+from kvconform.adapters.sglang.lifecycle.tracking import Tracker
 from kvconform.adapters.sglang.part import Part, Wrapper, real, takes
 from kvconform.contract.caches.requests import OutOfSlotsError
 from kvconform.contract.lifecycle import LifecycleConfig
@@ -46,6 +47,8 @@ def _no_backup(*_: Any, **__: Any) -> None:
 class Lifecycle:
     """Its other functions are those of the module `common`."""
 
+    _tracker: Tracker | None = None
+
     def __init__(
         self,
         sglang: Installation,
@@ -54,10 +57,13 @@ class Lifecycle:
         create: Callable[..., Any],
         kvcache: Any = None,
     ) -> None:
-        if config.cache == "radix" and config.mamba_size and (config.page_size > 1 or config.enable_mamba_extra_buffer):
-            raise UnsupportedError(
-                "with pages or the extra buffer, SGLang's tree stores the states that its forward pass tracks"
-            )
+        if config.mamba_track_interval is not None:
+            self._tracker = Tracker(sglang, config)
+            self.track_extend, self.track_decode = self._tracker.track_extend, self._tracker.track_decode
+        elif (
+            config.cache == "radix" and config.mamba_size and (config.page_size > 1 or config.enable_mamba_extra_buffer)
+        ):
+            raise UnsupportedError("with pages or the extra buffer, SGLang's tree needs a mamba_track_interval")
         self._is_unified = config.unified
         self._sglang, self._common, self._allocation = sglang, common, sglang.find("mem_cache.allocation")
         if kvcache is None and not config.unified:
@@ -152,6 +158,8 @@ class Lifecycle:
         return allocator.check_decode_capacity(num_tokens=needed, tree_cache=real(tree_cache))
 
     def maybe_cache_unfinished_req(self, req: Request, tree_cache: Any, **chunked: bool) -> None:
+        if self._tracker is not None:
+            self._tracker.check_donation(req, tree_cache)
         with _room():
             if hasattr(self._common, "checkpoint_kv_cache"):
                 self._common.checkpoint_kv_cache(real(req), real(tree_cache))
