@@ -71,6 +71,8 @@ class Lifecycle:
             with mock.patch.dict(os.environ, ASCEND_USE_FIA="1"):
                 kvcache = create(config.pool())
         allocator, table = create(config.allocator(), kvcache=kvcache), create(config.table())
+        if config.mamba_size and not hasattr(real(table), "free_mamba_cache"):  # A refused extend's caller needs it.
+            real(table).free_mamba_cache = table.free_mamba_cache
         if isinstance(kvcache, Wrapper):
             allocator.get_kvcache = lambda: kvcache
         self.tree_cache = create(config.prefix_cache(), token_to_kv_pool_allocator=allocator, req_to_token_pool=table)
