@@ -1,0 +1,1 @@
+"""Streaming sessions: the lifecycle, with rows that outlive their requests."""
