@@ -7,7 +7,7 @@ from typing import Any
 from kvconform.contract import Backend, allocators, caches, compressor, lifecycle, pools, tiers
 from kvconform.contract.allocators import hisparse, mamba, unified
 from kvconform.contract.configs import Config
-from kvconform.contract.lifecycle import speculative
+from kvconform.contract.lifecycle import session, speculative
 from kvconform.contract.pools import dcp, dsa, dsv4, host, hybrid_table, mla_indexed, swa
 from kvconform.contract.tiers import stores
 from kvconform.engine.errors import UnsupportedError
@@ -32,6 +32,7 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "compressor.step": (compressor.Compressor,),
     "compressor.windows": (compressor.WindowCompressor,),
     "lifecycle": (lifecycle.Lifecycle,),
+    "lifecycle.session": (session.SessionLifecycle,),
     "lifecycle.host_pool": (lifecycle.Lifecycle,),
     "pool.req_to_token": (pools.ReqToTokenPool,),
     "pool.hybrid_req_to_token": (hybrid_table.HybridReqToTokenPool,),
