@@ -6,10 +6,10 @@ from typing import Any
 
 from kvconform.conformance.caches.observations import check_pool_sizes, observe_sizes
 from kvconform.conformance.pools.fields import FieldComponent, Fields
-from kvconform.conformance.pools.host.components import HOST_MHA
 from kvconform.conformance.tiers import rules
 from kvconform.conformance.tiers.harness import Harness
 from kvconform.conformance.tiers.invariants import TierInvariants
+from kvconform.conformance.tiers.sizes import check_entry_sizes
 from kvconform.contract import Backend
 from kvconform.contract.rules import Rule
 from kvconform.contract.tiers.configs import TieredConfig
@@ -27,21 +27,28 @@ _RULES = {
 class TieredComponent(FieldComponent):
     shows_free_order = True
 
-    def __init__(self, operations: Sequence[type[Operation]], make_harness: Callable[..., Harness] = Harness) -> None:
-        super().__init__(TieredConfig, operations)
+    def __init__(
+        self,
+        operations: Sequence[type[Operation]],
+        make_harness: Callable[..., Harness] = Harness,
+        config_type: type[TieredConfig] = TieredConfig,
+    ) -> None:
+        super().__init__(config_type, operations)
         self._make_harness = make_harness
 
     def check_size(self, config: Any) -> None:
         check_pool_sizes(config)
-        HOST_MHA.check_size(config.host_pool())
+        check_entry_sizes(config.pool_entries())
 
     def build(self, backend: Backend, config: Any) -> Harness:
         return self._make_harness(backend, config)
 
     def fields(self, subject: Harness, config: Any) -> Fields:
-        return {} if subject.threaded else subject.fields
+        return {} if subject.threaded or subject.has_failed else subject.fields
 
     def facts(self, subject: Harness, config: Any) -> State:
+        if subject.has_failed:
+            return {}
         state: dict[str, Value] = observe_sizes(subject.cache, config)
         state["host_available_size"] = subject.host_pool.available_size()
         state["queues"] = subject.queue_lengths()

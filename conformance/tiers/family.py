@@ -77,7 +77,19 @@ def _stories() -> Iterator[Case]:
     for name, level, fields in _ON_ASCEND:
         config, calls = stories[name]
         yield Examples(TIERED, config, fill=0).story(f"{name}-{fields['layout']}", *calls, level=level, **fields)
+    yield from _failures()
     yield Examples(TIERED, small_config()).case("ranks/skipped-collective", "standard", [Do(live.SkipCollective())])
+
+
+def _failures() -> Iterator[Case]:
+    """A load has a job for each of its two layers. Its entry must not be judged by the last one alone."""
+    examples, on_host = Examples(TIERED, with_storage()), [*put(A, 4), poll(), poll(), evict(12, 12), match(A, [], 12)]
+    for layer in (0, 1):
+        failed = Call(op.FailJob("loads", layer), {"getter": True, "poll": True})
+        steps = [*on_host, Call(op.Hold(["loads"])), Call(op.LoadBack("n"), run(4, 12)), failed]
+        yield examples.story(f"a-load-fails-in-layer-{layer}", *steps, level="standard")
+    steps = [Call(op.Hold(["writes"])), *put(A, 4), Call(op.FailJob("writes"), {"poll": True})]
+    yield examples.story("a-write-fails", *steps, level="standard")
 
 
 def _live(

@@ -42,6 +42,10 @@ class TierInvariants:
         self._num_locks = 0
 
     def check(self, operation: Operation, name: str | None, result: Value, before: State, after: State) -> None:
+        if isinstance(operation, op.FailJob):
+            expect(rules.FAILED_COPY, "the calls that raised", dict.fromkeys(result, True), result)
+        if not after:  # A job has failed, so the cache owes nothing more.
+            return
         if isinstance(operation, op.Reset):
             self._forget()
             before = after

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvconform.conformance.caches import operations as base
 from kvconform.conformance.tiers import operations as op
+from kvconform.contract.tiers.group import KV
 from kvconform.engine.scenario import Move, Session
 
 
@@ -50,6 +51,8 @@ class Serve(OnPrompt, frozen=True):
     priority: int = 0
     chunked: bool = False
     keep_lock: bool = False
+    pool: str = KV
+    """The read calls this pool's getters."""
 
     def play(self, session: Session) -> None:
         held, tokens = session.memory(Holdings), self.tokens(session)
@@ -58,7 +61,7 @@ class Serve(OnPrompt, frozen=True):
             row += session.call(op.LoadBack(node), node := held.name("n")).tensor.tolist()
         session.call(op.IncLockRef(node), lock := held.name("l"))
         if self.layers_read and row:
-            session.call(op.ReadKv(row, self.layers_read))
+            session.call(op.ReadKv(row, self.layers_read, self.pool))
         missing = len(tokens) - 1 - len(row)
         if (short := missing - session.state["available_size"]) > 0:
             session.call(op.EvictForAlloc(short))
@@ -107,10 +110,11 @@ class Progress(Move, frozen=True):
 class LosePage(Move, frozen=True):
     which: int
     torn: bool = False
+    pool: str | None = None
 
     def play(self, session: Session) -> None:
         if keys := session.call(op.StorageKeys()):
-            session.call(op.StorageDrop(keys[self.which % len(keys)], self.torn))
+            session.call(op.StorageDrop(keys[self.which % len(keys)], self.torn, self.pool))
 
 
 class Settle(Move, frozen=True):

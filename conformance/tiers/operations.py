@@ -1,7 +1,8 @@
 """The calls on a tiered cache, and the steps that move its surroundings, as a trace has them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from msgspec import Meta
 
@@ -11,6 +12,7 @@ from kvconform.conformance.tiers.harness import Harness
 from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import MatchPrefixParams
 from kvconform.contract.tiers import InitLoadBackParams, Lane
+from kvconform.contract.tiers.group import KV, PoolEntry
 from kvconform.engine.component import Int, Operation
 from kvconform.engine.context import Context
 from kvconform.engine.errors import BadInputError
@@ -34,6 +36,13 @@ class NamedMatch(base.NamedNode):
 def _check_slots(slots: list[int], harness: Harness) -> None:
     if wrong := [slot for slot in slots if not 0 <= slot < harness.marks.num_slots]:
         raise IllegalCallError(f"slot {wrong[0]} is outside the device pool")
+
+
+def _entry(name: str, context: Context) -> PoolEntry:
+    entries = {entry.name: entry for entry in context.config.pool_entries()}
+    if name not in entries:
+        raise BadInputError(f"unknown pool {name!r}; there are {', '.join(entries)}")
+    return cast(PoolEntry, entries[name])
 
 
 class MatchPrefix(base.MatchPrefix, frozen=True):
@@ -80,17 +89,22 @@ class IncLockRef(base.IncLockRef, frozen=True):
 
 
 class ReadKv(Operation, frozen=True):
-    """As a model does: a layer's getter, then its rows. With `layers`, only that many leading ones."""
+    """As a model does: a layer's getter, then its rows. With `layers`, only that many leading ones.
+
+    With `pool`, it calls the getters of that sidecar, for the layers that it has.
+    """
 
     op, rule, returns = "read_kv", rules.CONTENT, True
     indices: list[Int]
     layers: Annotated[int, Meta(ge=1)] | None = None
+    pool: str = KV
 
     def run(self, subject: Harness, context: Context) -> Value:
         _check_slots(self.indices, subject)
-        rows, config = [], context.config
-        for layer in range(config.layer_num)[: self.layers or None]:
-            subject.host_pool.device_pool.get_kv_buffer(config.start_layer + layer)
+        _entry(self.pool, context)
+        rows = []
+        for layer in range(subject.marks.num_layers)[: self.layers or None]:
+            subject.await_layer(layer, self.pool)
             rows.append(subject.marks.read(self.indices, layer))
         return subject.marks.ids(rows)
 
@@ -203,6 +217,37 @@ class Finish(Operation, frozen=True):
         subject.work.finish(self.lane, self.jobs)
 
 
+class FailJob(Operation, frozen=True):
+    """One of a lane's held jobs fails, and all others finish. It says which calls then raise, and ends the scenario.
+
+    It calls each layer's getter if the job is a load, and then it polls.
+    """
+
+    op, rule, returns = "fail_job", rules.FAILED_COPY, True
+    lane: Lane
+    job: Count = 0
+
+    def run(self, subject: Harness, context: Context) -> Value:
+        if self.job >= len(jobs := subject.work.waiting[self.lane]):
+            raise BadInputError(f"the lane {self.lane} holds only {len(jobs)} jobs")
+        jobs[self.job].fails = True
+        subject.work.hold([])
+        layers = range(subject.marks.num_layers)
+        raised = {"getter": _raises(lambda: [*map(subject.await_layer, layers)])} if self.lane == "loads" else {}
+        raised["poll"] = _raises(subject.check_hicache_events)
+        subject.has_failed = True
+        return raised
+
+
+def _raises(call: Callable[[], object]) -> bool:
+    """A cache may wrap a job's error in one of its own."""
+    try:
+        call()
+    except Exception:
+        return True
+    return False
+
+
 class SetPeer(Operation, frozen=True):
     """What the other rank gives in each agreement from now on. Lengths are in tokens, and a verdict is 0 or 1."""
 
@@ -228,18 +273,15 @@ class SetStorage(Operation, frozen=True):
 
 
 class StorageDrop(Operation, frozen=True):
-    """The page is lost. With `torn`, a careless store serves its first half."""
+    """The page is lost. With `torn`, a careless store serves its first half. With `pool`, only that one's is."""
 
     op, rule = "storage_drop", rules.STORED
     hash: str
     torn: bool = False
+    pool: str | None = None
 
     def run(self, subject: Harness, context: Context) -> None:
-        pages = subject.disk.pages
-        for place in [place for place in pages if place[1] == self.hash.lower()]:
-            page = pages.pop(place)
-            if self.torn:
-                pages[place] = page[: len(page) // 2]
+        subject.disk.drop(self.hash.lower(), self.torn, self.pool and _entry(self.pool, context).name)
 
 
 class StorageKeys(Operation, frozen=True):
@@ -252,5 +294,5 @@ class StorageKeys(Operation, frozen=True):
 ALL: list[type[Operation]] = [
     *(base.Alloc, base.Free, IncLockRef, base.DecLockRef, MatchPrefix, Insert, ReadKv, Evict, EvictForAlloc),
     *(EvictHost, LoadBack, CheckEvents, Prefetch, CheckProgress, Abort, WaitForTransfers, Reset),
-    *(AdvanceClock, Hold, Finish, SetPeer, SetStorage, StorageDrop, StorageKeys),
+    *(AdvanceClock, Hold, Finish, FailJob, SetPeer, SetStorage, StorageDrop, StorageKeys),
 ]

@@ -53,6 +53,30 @@ RANKS = Rule(
 SKIPPED = Rule("tiers.skipped-collective", "A collective that another rank skips raises RankError, and does not hang.")
 THREADS = Rule("tiers.threads", "On its own threads and streams, a cache keeps every invariant.")
 
+FAILED_COPY = Rule(
+    "tiers.failed-copy",
+    "A job that fails is never taken for done: the poll that reaches it raises, and so does the getter of a layer "
+    "whose load failed.",
+)
+
+# What lies beside the KV
+SIDES_TRAVEL = Rule(
+    "sides.travel",
+    "Whatever was written for a token reads back after any trip, in every layer of every pool: index keys and scales, "
+    "a draft's rows, window slots and states.",
+)
+SIDES_STORED = Rule(
+    "sides.stored", "Each pool's pages are stored in a scope of its own, under the digests of the last pages of the KV."
+)
+SIDES_HIT = Rule(
+    "sides.hit",
+    "A stored prefix counts only if every pool has the pages that it needs: all of them, or the last ones of a window "
+    "or a state. A lookup gives the longest such prefix.",
+)
+SIDES_ALL_OR_NOTHING = Rule(
+    "sides.all-or-nothing", "A move takes its slots in every pool, or is refused and holds none in any."
+)
+
 # The page stores
 STORE_LEADING_PAGES = Rule(
     "store.leading-pages",
@@ -72,6 +96,6 @@ STORE_ATOMIC = Rule(
 # Retraction to a host pool
 RETRACTION_HOST_SLOTS = Rule(
     "retraction.host-slots",
-    "A backup holds whole host pages for the saved positions and for their last window, until it is restored or "
-    "discarded. One that does not fit gives false and holds nothing.",
+    "A backup holds whole host pages for the saved positions, their last window and their state, until it is restored "
+    "or discarded. One that does not fit gives false and holds nothing.",
 )

@@ -5,16 +5,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvconform.contract.tiers import LANES, Lane
+from kvconform.contract.tiers.group import KV
 from kvconform.contract.tiers.stores import Scope
+
+
+class CopyError(RuntimeError):
+    """What a job raises when a scenario makes it fail, as a device would for a copy."""
 
 
 class HeldJob:
     def __init__(self, lane: "deque[HeldJob]", work: Callable[[], Any]) -> None:
         self._lane, self._work = lane, work
         self._results: list[Any] = []
+        self.fails = False
+        """The job will move no byte, and whoever asks for its result gets a CopyError."""
 
     def run(self) -> None:
-        self._results.append(self._work())
+        self._results.append(None if self.fails else self._work())
 
     def done(self) -> bool:
         return bool(self._results)
@@ -23,6 +30,8 @@ class HeldJob:
         """Waiting for a held job lets it run, after the earlier ones of its lane."""
         while not self._results:
             self._lane.popleft().run()
+        if self.fails:
+            raise CopyError("the scenario has made this job fail")
         return self._results[0]
 
 
@@ -64,6 +73,11 @@ class Peer:
         return {name: min(value, self.values.get(name, value)) for name, value in values.items()}
 
 
+def pool_of(scope: Scope) -> str:
+    """Names the pool whose pages a scope has."""
+    return scope.layout.partition(" pool=")[2].partition(" ")[0] or KV
+
+
 class Disk:
     """As much of a PageStore as a cache calls."""
 
@@ -87,6 +101,13 @@ class Disk:
         self.pages.update({(scope, key): bytes(page) for key, page in taken})
         self.room = self.room and self.room - len(taken)
         return len(taken)
+
+    def drop(self, key: str, torn: bool, pool: str | None) -> None:
+        """Loses the pages of this key, or their second halves: in every scope, or in those of one pool."""
+        for place in [place for place in self.pages if place[1] == key and pool in (None, pool_of(place[0]))]:
+            page = self.pages.pop(place)
+            if torn:
+                self.pages[place] = page[: len(page) // 2]
 
     def _check(self) -> None:
         if self.failing:

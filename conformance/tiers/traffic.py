@@ -17,11 +17,13 @@ from kvconform.engine.scenario import Move, Scenario, Session
 FIRST_RULES: dict[str, Any] = {name: values[1] for name, values in OPTIONS.items()}
 
 
-def small_config(page_size: int = 4, host_blocks: int = 16, **fields: Any) -> TieredConfig:
+def small_config(
+    page_size: int = 4, host_blocks: int = 16, config_type: type[TieredConfig] = TieredConfig, **fields: Any
+) -> TieredConfig:
     """The device holds 10 blocks."""
     block = max(page_size, 4)
     sizes = {"size": 10 * block, "host_size": host_blocks * block, "prefetch_threshold": 2 * block}
-    return TieredConfig(**{"page_size": page_size, "storage": True, **sizes, **fields})
+    return config_type(**{"page_size": page_size, "storage": True, **sizes, **fields})
 
 
 class Prompts:
@@ -117,7 +119,7 @@ def draw(component: Component, random: Random, length: int, any_config: bool = F
     return Scenario(component, config, steps, fill=random.getrandbits(16))
 
 
-def draw_large(component: Component, random: Random, length: int, page_size: int) -> Scenario:
+def draw_large(component: Component, random: Random, length: int, page_size: int, **fields: Any) -> Scenario:
     """A locked prompt takes the low slots of the device and of the host, so the traffic's lie past those."""
     blocks = SLOT_16 // max(page_size, 4)
     config = small_config(
@@ -127,6 +129,7 @@ def draw_large(component: Component, random: Random, length: int, page_size: int
         storage=False,
         layer_num=1,
         layout="page_first_direct",
+        **fields,
     )
     first, second = Prompts(random, config).prompts[:2]
     steps = [moves.Serve([2] * blocks, keep_lock=True), moves.Serve(*first), moves.Settle(), Do(op.Evict(config.size))]

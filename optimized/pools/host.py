@@ -1,7 +1,7 @@
 """pool.host_mha and pool.host_mla. A layout is an order of five axes, so one strided copy serves them all."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,14 +26,46 @@ _ORDERS = {
 }
 
 
-class _Link(NamedTuple):
+class Link(NamedTuple):
     """A view of host memory and the view of device memory that it mirrors, both in the kernel's order of axes."""
 
     host: Tensor
     device: Tensor
 
 
-class HostPool(HostSlots):
+class Mirror(HostSlots):
+    """What every host pool has: the links between its memory and the device's, and a wait for its last transfer."""
+
+    def __init__(self, size: int, page_size: int, layer_num: int, kernels: Kernels, device: torch.device) -> None:
+        super().__init__(size, page_size)
+        self.page_num, self.layer_num = size // page_size, layer_num
+        self._kernels, self._device = kernels, device
+        self._last_transfer: Any = None
+        self._layer_links: list[list[Link]] = [[] for _ in range(layer_num)]
+        self._all_links: list[Link] = []
+
+    def _add_links(self, links: Mapping[int, Link]) -> None:
+        """Adds one buffer, by layer. If it can, a backup copies all of its layers in one launch."""
+        for at, link in links.items():
+            self._layer_links[at].append(link)
+        if links:
+            host, device = map(_as_block, zip(*links.values(), strict=True))
+            self._all_links += links.values() if host is None or device is None else [Link(host, device)]
+
+    def _note_transfer(self) -> None:
+        if self._device.type != "cpu":
+            self._last_transfer = torch.get_device_module(self._device).current_stream(self._device).record_event()
+
+    def _settled_page(self, index: int) -> int:
+        """Gives the number of the page that starts at slot `index`, once no transfer can touch it."""
+        if index % self.page_size or not 0 <= index < self.size:
+            raise IllegalCallError(f"no host page starts at slot {index}")
+        if self._last_transfer is not None:
+            self._last_transfer.synchronize()
+        return index // self.page_size
+
+
+class HostPool(Mirror):
     def __init__(
         self,
         config: HostConfig,
@@ -43,13 +75,11 @@ class HostPool(HostSlots):
         device_pool: KvPool | None = None,
     ) -> None:
         by_ratio = (int(config.size * config.host_to_device_ratio) // config.page_size + 1) * config.page_size
-        super().__init__(config.host_size or by_ratio, config.page_size)
+        super().__init__(config.host_size or by_ratio, config.page_size, config.layer_num, kernels, device)
         self.device_pool = device_pool or create(*config.parts())
-        self.page_num, self.layer_num = self.size // self.page_size, config.layer_num
         self.dtype = self.device_pool.store_dtype
         self.layout: str = config.layout
-        self._kernels, self._device, self._debug = kernels, device, config.debug
-        self._last_transfer: Any = None
+        self._debug = config.debug
 
         self.kv_buffer: Any
         if isinstance(config, HostMhaConfig):
@@ -96,17 +126,9 @@ class HostPool(HostSlots):
                 columns = [part.shape[-1] for part in parts]
                 layers = [torch.split(key, columns, dim=-1) for key, _ in layers]  # type: ignore[misc]
 
-        self._layer_links: list[list[_Link]] = [[] for _ in layers]
-        self._all_links: list[_Link] = []
         for host, views in zip(parts, zip(*layers, strict=True), strict=True):
-            links = [
-                _Link(host[at, None], view.view(1, -1, *host.shape[2:]).view(self.dtype))
-                for at, view in enumerate(views)
-            ]
-            for own, link in zip(self._layer_links, links, strict=True):
-                own.append(link)
-            block = _as_block([link.device for link in links])
-            self._all_links += links if block is None else [_Link(host, block)]
+            rows = [view.view(1, -1, *host.shape[2:]).view(self.dtype) for view in views]
+            self._add_links({at: Link(host[at, None], layer) for at, layer in enumerate(rows)})
 
     def backup_from_device_all_layer(
         self, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor, io_backend: str = "kernel"
@@ -155,11 +177,7 @@ class HostPool(HostSlots):
             part.copy_(piece)
 
     def _page(self, index: int) -> list[Tensor]:
-        if index % self.page_size or not 0 <= index < self.size:
-            raise IllegalCallError(f"no host page starts at slot {index}")
-        if self._last_transfer is not None:
-            self._last_transfer.synchronize()
-        start = index // self.page_size * self._page_extent
+        start = self._settled_page(index) * self._page_extent
         return [buffer.narrow(self._page_axis, start, self._page_extent) for buffer in self._buffers]
 
     def _check_transfer(self, pool: KvPool, host_indices: Tensor, device_indices: Tensor, to_device: bool) -> None:
@@ -171,17 +189,13 @@ class HostPool(HostSlots):
             if not to_device:
                 check_unique(host_indices, "host slot")
 
-    def _note_transfer(self) -> None:
-        if self._device.type != "cpu":
-            self._last_transfer = torch.get_device_module(self._device).current_stream(self._device).record_event()
-
 
 def _cut(page: Tensor, parts: list[Tensor]) -> list[Tensor]:
     pieces = torch.split(page, [part.numel() for part in parts])
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
 
 
-def _as_block(layers: list[Tensor]) -> Tensor | None:
+def _as_block(layers: Sequence[Tensor]) -> Tensor | None:
     """Gives one view of all layers, so that one launch serves them, if they lie evenly spaced in one allocation."""
     first = layers[0]
     step = (layers[-1].storage_offset() - first.storage_offset()) // max(len(layers) - 1, 1)

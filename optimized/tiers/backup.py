@@ -60,7 +60,7 @@ class StorageTier(HostTier):
         scope = (
             self._scope._replace(namespace=json.dumps(namespace)) if self.config.separate_namespaces else self._scope
         )
-        return Chain(self.host_pool, self._store, scope, digests)
+        return Chain(self.host_pool_group, self._store, scope, digests)
 
     def _written(self, node: TierNode, start: int, lock: Lock | None) -> None:
         super()._written(node, start, lock)

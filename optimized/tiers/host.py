@@ -10,8 +10,10 @@ from torch import Tensor
 from kvconform.contract.caches import EvictParams, EvictResult, InsertParams, InsertResult
 from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import Background, InitLoadBackParams, Job, Ranks
+from kvconform.contract.tiers.group import KV
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.checks import check
+from kvconform.optimized.tiers.group import HostPoolGroup
 from kvconform.optimized.tiers.threads import LayerCounter, Queue
 from kvconform.optimized.tiers.tree import HostPages, TierNode, TierTree
 
@@ -20,6 +22,7 @@ _LOAD_THRESHOLD = 10
 
 class HostTier(TierTree):
     host_pool: HostPool
+    host_pool_group: HostPoolGroup
     _background: Background
     _ranks: Ranks
     _queues: Mapping[str, Queue]
@@ -75,12 +78,12 @@ class HostTier(TierTree):
             self._queues["writes"].put(job, partial(self._written, node, node.start, self.inc_lock_ref(node)))
 
     def _start_write(self, node: TierNode) -> Job[None] | None:
-        pool, length = self.host_pool, node.end - node.start
+        length = node.end - node.start
         if (short := length - self._host_room()) > 0 and self.evict_host(short) < short:
             return None
         node.host_pages, node.writing = self._alloc_host(length), True
-        slots = self._host_slots(node.host_pages), self._slots([node])
-        return self._background.submit("writes", partial(pool.backup_from_device_all_layer, pool.device_pool, *slots))
+        slots = {KV: self._host_slots(node.host_pages)}, {KV: self._slots([node])}
+        return self._background.submit("writes", partial(self.host_pool_group.backup, *slots))
 
     def _written(self, node: TierNode, start: int, lock: Lock | None) -> None:
         if lock is not None:
@@ -147,9 +150,10 @@ class HostTier(TierTree):
         for node in nodes:
             node.loading = True
             self._set_pages(node, self._pages(slots, node.start - last.end, node.end - last.end))
-        pool, sources = self.host_pool, self._host_slots(np.concatenate([node.host_pages for node in nodes]))
-        load = partial(pool.load_to_device_per_layer, pool.device_pool, sources, slots)
-        self._layers.jobs = jobs = [self._background.submit("loads", partial(load, at)) for at in range(pool.layer_num)]
+        group, sources = self.host_pool_group, self._host_slots(np.concatenate([node.host_pages for node in nodes]))
+        load = partial(group.load_layer, {KV: sources}, {KV: slots})
+        jobs = [self._background.submit("loads", partial(load, at)) for at in range(group.layer_num)]
+        self._layers.loads += (jobs,)
         loaded = partial(self._loaded, deepest, last.end, self.inc_lock_ref(deepest), unlock_host, jobs)
         self._queues["loads"].put(jobs[-1], loaded)
         return slots.clone(), deepest
@@ -167,8 +171,7 @@ class HostTier(TierTree):
     ) -> None:
         for job in jobs:  # Any layer may have failed.
             job.result()
-        if self._layers.jobs is jobs:
-            self._layers.jobs = ()
+        self._layers.loads = self._layers.loads[1:]
         self.dec_lock_ref(deepest, lock)
         unlock_host()
         for node in deepest.back_to(start):

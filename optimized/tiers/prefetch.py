@@ -13,7 +13,8 @@ from kvconform.contract.tiers import Job
 from kvconform.optimized.caches.keys import Key
 from kvconform.optimized.checks import check
 from kvconform.optimized.tiers.backup import StorageTier
-from kvconform.optimized.tiers.page_io import BATCH_PAGES, Chain
+from kvconform.optimized.tiers.group import BATCH_PAGES
+from kvconform.optimized.tiers.page_io import Chain
 from kvconform.optimized.tiers.tree import HostPages, TierNode
 
 

@@ -34,14 +34,14 @@ class MemoryStore:
         return len(self.batch_get(scope, keys))
 
     def batch_get(self, scope: Scope, keys: Sequence[str]) -> list[bytes]:
-        return _leading(map(self._scopes.get(scope, {}).get, _checked(keys)))
+        return _leading(map(self._scopes.get(scope, {}).get, checked_keys(keys)))
 
     def batch_set(self, scope: Scope, keys: Sequence[str], pages: Sequence[bytes]) -> int:
         self._scopes.setdefault(scope, {}).update(_pairs(keys, [bytes(page) for page in pages]))
         return len(keys)
 
     def remove(self, scope: Scope, key: str) -> None:
-        self._scopes.get(scope, {}).pop(_checked([key])[0], None)
+        self._scopes.get(scope, {}).pop(checked_keys([key])[0], None)
 
     def keys(self, scope: Scope) -> list[str]:
         return sorted(self._scopes.get(scope, {}).copy())
@@ -66,10 +66,10 @@ class FileStore:
         return f"{self._root}/{_scope_digest(scope)}/{key[:2]}/{key}.page"
 
     def batch_exists(self, scope: Scope, keys: Sequence[str]) -> int:
-        return len(list(takewhile(isfile, (self._file(scope, key) for key in _checked(keys)))))
+        return len(list(takewhile(isfile, (self._file(scope, key) for key in checked_keys(keys)))))
 
     def batch_get(self, scope: Scope, keys: Sequence[str]) -> list[bytes]:
-        return _leading(self._read(scope, key) for key in _checked(keys))
+        return _leading(self._read(scope, key) for key in checked_keys(keys))
 
     def _read(self, scope: Scope, key: str) -> bytes | None:
         path = Path(self._file(scope, key))
@@ -97,7 +97,7 @@ class FileStore:
         return len(keys)
 
     def remove(self, scope: Scope, key: str) -> None:
-        Path(self._file(scope, *_checked([key]))).unlink(missing_ok=True)
+        Path(self._file(scope, *checked_keys([key]))).unlink(missing_ok=True)
 
     def keys(self, scope: Scope) -> list[str]:
         stems = (path.stem for path in (self._root / _scope_digest(scope)).glob("??/*.page"))
@@ -115,7 +115,7 @@ def _header(scope: Scope, key: str, page: bytes) -> bytes:
     return _MAGIC + checksum.digest()
 
 
-def _checked(keys: Sequence[str]) -> Sequence[str]:
+def checked_keys(keys: Sequence[str]) -> Sequence[str]:
     """Gives the keys, if each is a digest. This check is always on, since a key becomes part of a path."""
     for key in keys:
         if not _DIGEST.fullmatch(key):
@@ -125,7 +125,7 @@ def _checked(keys: Sequence[str]) -> Sequence[str]:
 
 def _pairs(keys: Sequence[str], pages: Sequence[bytes]) -> Iterable[tuple[str, bytes]]:
     check(len(keys) == len(pages), "each key needs one page")
-    return zip(_checked(keys), pages, strict=True)
+    return zip(checked_keys(keys), pages, strict=True)
 
 
 def _leading(pages: Iterable[bytes | None]) -> list[bytes]:

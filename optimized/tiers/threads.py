@@ -85,11 +85,12 @@ class Queue:
 
 
 class LayerCounter:
-    """What a pool's getters wait on, from any thread. Loads share a lane, so the last one stands for all."""
+    """What a pool's getters wait on, from any thread. It asks every pending load, as an earlier one may have failed."""
 
     def __init__(self) -> None:
-        self.jobs: Sequence[Job[None]] = ()
+        self.loads: tuple[Sequence[Job[None]], ...] = ()
+        """The jobs of each load that has not been handled, by layer. It is replaced, and never changed."""
 
     def wait_until(self, layer: int, /) -> None:
-        if jobs := self.jobs:
+        for jobs in self.loads:
             jobs[layer].result()

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from kvconform.contract.pools import KvPool
 from kvconform.contract.pools.host import HostConfig, HostMhaConfig
-from kvconform.reference.indices import as_list, as_tensor
+from kvconform.reference.indices import as_list
 from kvconform.reference.pools import preconditions
+from kvconform.reference.pools.host_slots import HostSlots
 
 
-class HostPool:
+class HostPool(HostSlots):
     """A pool in host memory that holds copies of a device pool's rows, and hands out its own slots.
 
     Rules: pool.sizes.
@@ -83,32 +84,6 @@ class HostPool:
             case "page_first":
                 return [buffer[index : index + self.page_size] for buffer in self._buffers]
         return [buffer[page : page + 1] for buffer in self._buffers]
-
-    def clear(self) -> None:
-        """Frees every slot, in ascending order. The bytes stay. Rules: host.order."""
-        self._free = list(range(self.size))
-        self._allocated: set[int] = set()
-
-    def available_size(self) -> int:
-        """Counts the free slots. Rules: host.order."""
-        return len(self._free)
-
-    def alloc(self, need_size: int) -> Tensor | None:
-        """Takes slots from the front of the queue, or gives None if there are too few. Rules: host.order."""
-        preconditions.host_alloc(need_size, self.page_size)
-        if need_size > len(self._free):
-            return None
-        slots, self._free = self._free[:need_size], self._free[need_size:]
-        self._allocated.update(slots)
-        return as_tensor(slots)
-
-    def free(self, indices: Tensor) -> int:
-        """Puts the slots at the back of the queue, and gives their number. Rules: host.order."""
-        slots = as_list(indices)
-        preconditions.host_free(slots, self._allocated)
-        self._allocated.difference_update(slots)
-        self._free += slots
-        return len(slots)
 
     def backup_from_device_all_layer(
         self, device_pool: KvPool, host_indices: Tensor, device_indices: Tensor, io_backend: str = "kernel"

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from kvconform.contract.caches import InsertParams, PageHasher
 from kvconform.contract.tiers import Job
+from kvconform.contract.tiers.group import KV
 from kvconform.contract.tiers.stores import PageStore, Scope
 from kvconform.reference.caches.node import Key, Namespace
+from kvconform.reference.indices import as_tensor
 from kvconform.reference.tiers import preconditions
 from kvconform.reference.tiers.host import HostTier
 from kvconform.reference.tiers.node import Entry, TieredNode, lineage
@@ -72,21 +72,9 @@ class StorageTier(HostTier):
 
         Rules: tiers.stored-pages, tiers.background.
         """
-        scope, digests, slots = (
-            self._scope(node.namespace),
-            self._digests(node.parent, node.namespace, node.units),
-            node.host_slots,
-        )
-
-        def store_pages() -> int:
-            pages = [self.host_pool.get_data_page(first) for first in slots[:: self.page_size]]
-            try:
-                return self._store.batch_set(
-                    scope, digests, [page.view(torch.uint8).numpy().tobytes() for page in pages]
-                )
-            except OSError:
-                return 0
-
+        scope, digests = self._scope(node.namespace), self._digests(node.parent, node.namespace, node.units)
+        slots = {KV: as_tensor(node.host_slots)}
+        store_pages = partial(self.host_pool_group.write_storage, self._store, scope, digests, slots)
         release_host_lock = self._lock_on_host(node)
         node.backup = job = self._background.submit("backups", store_pages)
         self.queues["backups"].append(

@@ -1,16 +1,17 @@
 """cache.tiered: its parts, and the queues through which the tree learns of background work."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any
 
-from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import GROUP_TIMEOUT, Background, Ranks
-from kvconform.contract.tiers.configs import TieredConfig, check_device_pool
+from kvconform.contract.tiers.configs import TieredConfig
+from kvconform.contract.tiers.group import KV
 from kvconform.contract.tiers.stores import PageStore, StoreConfig
 from kvconform.reference.tiers import preconditions
 from kvconform.reference.tiers.defaults import AtOnce, GroupRanks, OneRank
+from kvconform.reference.tiers.group import HostPoolGroup
 from kvconform.reference.tiers.prefetch import Prefetching
 from kvconform.reference.tiers.retraction import Retraction
 from kvconform.reference.tiers.stores import MemoryStore
@@ -35,19 +36,21 @@ class TieredCache(Retraction, Prefetching):
         ranks: Ranks | None = None,
         background: Background | None = None,
         clock: Callable[[], float] = time.monotonic,
+        device_pools: Mapping[str, Any] | None = None,
     ) -> None:
         preconditions.new_cache(config, store, model)
         allocator = token_to_kv_pool_allocator
-        if allocator is not None:
-            check_device_pool(config.host_pool(), allocator.get_kvcache())
-        self.host_pool = create(config.host_pool(), device_pool=allocator and allocator.get_kvcache())
+        given = {**(device_pools or {}), **({} if allocator is None else {KV: allocator.get_kvcache()})}
+        self.host_pool_group = HostPoolGroup(config.pool_entries(), create, given)
+        self.host_pool = self.host_pool_group.get_pool(KV)
         self._store, self._model = MemoryStore(StoreConfig()) if store is None else store, model
         self._hasher = create(config.page_hash())
         self._ranks = ranks or (OneRank() if group is None else GroupRanks(group, group_timeout))
         self._background, self._clock, self.queues = background or AtOnce(), clock, {}
         allocator = allocator or create(config.allocator(), kvcache=self.host_pool.device_pool)
         super().__init__(config, create, allocator, req_to_token_pool)
-        self.host_pool.device_pool.register_layer_transfer_counter(self)
+        for pool in self.host_pool_group.device_pools.values():
+            pool.register_layer_transfer_counter(self)
 
     def reset(self) -> None:
         """Waits for background work, then forgets the tree and the queues, and clears the host pool.
@@ -56,7 +59,6 @@ class TieredCache(Retraction, Prefetching):
         """
         self.wait_for_transfers()
         super().reset()
-        self.host_pool.clear()
 
     def wait_for_transfers(self) -> None:
         """Waits until every job has run, and handles none of them. Rules: tiers.background."""
@@ -82,11 +84,12 @@ class TieredCache(Retraction, Prefetching):
             for _ in range(length):
                 self._handle(self.queues[name].pop(0))
 
-    def _host_pools(self) -> list[HostPool]:
-        return [self.host_pool]
+    def _prepare_backup(self, lengths: Mapping[str, int]) -> bool:
+        """Evicts to make room. If there is some, it waits for any load that is still filling the request's prefix."""
+        if self.host_room_for(lengths[KV]) < lengths[KV]:
+            return False
+        self.wait_until(self.host_pool_group.layer_num - 1)
+        return True
 
-    def _has_host_room(self, lengths: list[int]) -> bool:
-        return self.host_room_for(lengths[0]) >= lengths[0]
 
-
-CLASSES = {"cache.tiered": TieredCache}
+CLASSES = {"cache.tiered": TieredCache, "cache.tiered_sidecars": TieredCache}

@@ -11,11 +11,13 @@ from kvconform.contract.caches import EvictParams, InsertParams, InsertResult, M
 from kvconform.contract.pools.host import HostPool
 from kvconform.contract.tiers import Background, InitLoadBackParams, Ranks, TieredNodeInfo
 from kvconform.contract.tiers.configs import TieredConfig
+from kvconform.contract.tiers.group import KV
 from kvconform.reference.caches.base import Lock
 from kvconform.reference.caches.node import eviction_rank
 from kvconform.reference.caches.radix import Freed, RadixCache
 from kvconform.reference.indices import as_list, as_tensor
 from kvconform.reference.tiers import preconditions
+from kvconform.reference.tiers.group import HostPoolGroup
 from kvconform.reference.tiers.node import Entry, TieredNode, lineage
 
 SHORTEST_LOAD = 10
@@ -30,6 +32,8 @@ class HostTier(RadixCache):
     config: TieredConfig
     root: TieredNode
     host_pool: HostPool
+    """The KV's host pool. A sidecar uses its slots, so only this one is asked for room."""
+    host_pool_group: HostPoolGroup
     _background: Background
     _ranks: Ranks
 
@@ -170,8 +174,8 @@ class HostTier(RadixCache):
     def _write(self, node: TieredNode, lock: Lock | None) -> Entry:
         """Starts the copy of a node to the host, and gives the entry that releases `lock` once it is handled."""
         node.host_slots, node.writing = self.take_host_slots(len(node.slots)), True
-        pool, slots = self.host_pool, (as_tensor(node.host_slots), as_tensor(node.slots))
-        job = self._background.submit("writes", partial(pool.backup_from_device_all_layer, pool.device_pool, *slots))
+        copy = partial(self.host_pool_group.backup, {KV: as_tensor(node.host_slots)}, {KV: as_tensor(node.slots)})
+        job = self._background.submit("writes", copy)
         return Entry(partial(self._handle_write, node, node.start, lock), [job])
 
     def _handle_write(self, node: TieredNode, start: int, lock: Lock | None) -> None:
@@ -183,6 +187,7 @@ class HostTier(RadixCache):
             self._arrived_on_host(piece)
 
     def _handle(self, entry: Entry) -> None:
+        """Raises the error of any of the entry's jobs, before the tree learns of them. Rules: tiers.failed-copy."""
         for job in entry.jobs:
             job.result()
         entry.handle()
@@ -307,9 +312,9 @@ class HostTier(RadixCache):
         for node in lineage(deepest, on_device.end):
             node.slots, node.loading = slots[node.start - on_device.end : node.end - on_device.end], True
             host_slots += node.host_slots
-        pool = self.host_pool
-        load = partial(pool.load_to_device_per_layer, pool.device_pool, as_tensor(host_slots), as_tensor(slots))
-        jobs = [self._background.submit("loads", partial(load, layer)) for layer in range(pool.layer_num)]
+        group = self.host_pool_group
+        load = partial(group.load_layer, {KV: as_tensor(host_slots)}, {KV: as_tensor(slots)})
+        jobs = [self._background.submit("loads", partial(load, layer)) for layer in range(group.layer_num)]
         handle = partial(self._handle_load, deepest, on_device.end, self.inc_lock_ref(deepest), release_host_lock)
         self.queues["loads"].append(Entry(handle, jobs))
         return as_tensor(slots), deepest

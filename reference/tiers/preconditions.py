@@ -6,18 +6,18 @@ A tiered cache is a tree, so the preconditions of the caches apply too.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
-
-from torch import Tensor
 
 from kvconform.contract.caches import InsertParams
 from kvconform.contract.caches.requests import Req
 from kvconform.contract.tiers.configs import TieredConfig
+from kvconform.contract.tiers.group import KV, PoolEntry, Slots
 from kvconform.contract.tiers.stores import PageStore
 from kvconform.reference.caches import preconditions as tree
 from kvconform.reference.caches.node import Key
-from kvconform.reference.preconditions import require
+from kvconform.reference.indices import as_list
+from kvconform.reference.preconditions import require, require_distinct, require_within
 from kvconform.reference.tiers.node import TieredNode
 
 if TYPE_CHECKING:
@@ -31,6 +31,10 @@ in_tree = tree.in_tree
 
 def new_cache(config: TieredConfig, store: PageStore | None, model: str) -> None:
     require(store is None or config.storage, "a store needs `storage` on in the config")
+    named_model(store, model)
+
+
+def named_model(store: PageStore | None, model: str) -> None:
     require(store is None or model != "", "a store needs `model=`, or other models would read these pages")
 
 
@@ -69,9 +73,36 @@ def held_backup(backup: Backup, held: list[Backup]) -> None:
     require(backup in held, "this cache does not hold that backup")
 
 
-def restore_lengths(backup: Backup, sides: list[Tensor]) -> None:
-    saved, present = ([len(slots) for slots in each] for each in (backup.host_slots, sides))
+def restore_lengths(backup: Backup, sides: Slots) -> None:
+    saved, present = ([len(slots) for slots in each.values()] for each in (backup.host_slots, sides))
     require(saved == present, f"the backup has {saved} slots, and the request {present}")
+
+
+# tiers.controller
+
+
+def whole_pages(entries: Sequence[PoolEntry], slots: Slots, sizes: Mapping[str, range]) -> None:
+    """Each name is of a pool with slots of its own, and its slots are distinct whole pages in that pool's range."""
+    page_sizes = {entry.name: entry.page_size for entry in entries if entry.indices_from_pool == entry.name}
+    for name, indices in slots.items():
+        require(name in page_sizes, f"{name} is not a pool with slots of its own")
+        given, page = as_list(indices), page_sizes[name]
+        whole = [first - first % page + offset for first in given[::page] for offset in range(page)]
+        require(given == whole, f"the slots of {name} are not whole pages")
+        require_within(given, sizes[name].start, sizes[name].stop - 1, f"slot of {name}")
+        require_distinct(given, f"slot of {name}")
+
+
+def stored_pages(entries: Sequence[PoolEntry], slots: Slots, keys: Sequence[str], reading: bool) -> None:
+    """A read needs slots for exactly what each pool needs. A write may leave out any pool but the KV."""
+    digests(keys)
+    for entry in entries:
+        name = entry.indices_from_pool
+        pages = len(slots.get(name, ())) // entry.page_size
+        if reading or name == KV:
+            due = min(entry.trailing_pages or len(keys), len(keys))
+            require(pages == due, f"{len(keys)} keys need {due} pages of {name}, not {pages}")
+        require(pages <= len(keys), f"there are {len(keys)} keys for {pages} pages of {name}")
 
 
 # storage.store and storage.files

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
-
 from kvconform.contract.caches import RadixKey
 from kvconform.contract.tiers import Job
+from kvconform.contract.tiers.group import KV
 from kvconform.contract.tiers.stores import Scope
 from kvconform.reference.caches.node import Key
 from kvconform.reference.indices import as_tensor
@@ -119,27 +118,15 @@ class Prefetching(StorageTier):
     # Background work
 
     def _look_up(self, scope: Scope, digests: list[str]) -> int:
-        try:
-            return self._store.batch_exists(scope, digests) * self.page_size
-        except OSError:
-            return 0
+        return self.host_pool_group.batch_exists(self._store, scope, digests) * self.page_size
 
     def _read(self, prefetch: Prefetch, start: int, end: int) -> int:
         """Reads up to the first missing page, and gives the length that has been read in all."""
         if prefetch.read < start or prefetch.ended:
             return prefetch.read
-        try:
-            pages = self._store.batch_get(
-                prefetch.scope, prefetch.digests[start // self.page_size : end // self.page_size]
-            )
-        except OSError:
-            pages = []
-        for page in pages:
-            if len(page) != self.page_size * self.host_pool.size_per_token:
-                break
-            values = torch.frombuffer(bytearray(page), dtype=self.host_pool.dtype)
-            self.host_pool.set_from_flat_data_page(prefetch.host_slots[prefetch.read], values)
-            prefetch.read += self.page_size
+        digests = prefetch.digests[start // self.page_size : end // self.page_size]
+        slots = {KV: as_tensor(prefetch.host_slots[start:end])}
+        prefetch.read += self.host_pool_group.read_storage(self._store, prefetch.scope, digests, slots) * self.page_size
         return prefetch.read
 
     # Entries of the queues

@@ -49,7 +49,7 @@ def from_stored(stored: Tensor, config: HostConfig, width: int) -> Tensor:
 
 
 def fields(pool: Any, config: HostConfig) -> Fields:
-    views = {f"device_{name}": layers for name, layers in _device_views(pool.device_pool, config).items()}
+    views = {f"device_{name}": layers for name, layers in device_views(pool.device_pool, config).items()}
     ids = range(config.start_layer, config.start_layer + config.layer_num)
     found = {name: Field(layers, ids, config.page_size) for name, layers in views.items()}
     for attribute, widths in buffers(config).items():
@@ -59,7 +59,7 @@ def fields(pool: Any, config: HostConfig) -> Fields:
     return found
 
 
-def _device_views(pool: Any, config: HostConfig) -> dict[str, list[Tensor]]:
+def device_views(pool: Any, config: HostConfig) -> dict[str, list[Tensor]]:
     parts = layout.parts(pool, config)
     if isinstance(config, HostMhaConfig):
         return {name: views for name, (views,) in parts.items()}

@@ -9,16 +9,17 @@ from kvconform.conformance.lifecycle.components import LifecycleComponent
 from kvconform.conformance.lifecycle.invariants import LifecycleInvariants
 from kvconform.conformance.lifecycle.prefix_kv import WINDOW
 from kvconform.conformance.lifecycle.server import Server, num_tokens
-from kvconform.conformance.pools.host.components import HOST_MHA
 from kvconform.conformance.tiers import rules
+from kvconform.conformance.tiers.sizes import check_entry_sizes
 from kvconform.contract import Backend
 from kvconform.contract.rules import Rule
-from kvconform.contract.tiers.retraction import HostLifecycleConfig, SwaHostConfig
+from kvconform.contract.tiers.retraction import HostLifecycleConfig, MambaHostConfig, SwaHostConfig
 from kvconform.engine.component import Invariants, Operation, State
 from kvconform.engine.errors import expect
 from kvconform.engine.values import Value
 
 _POOLS = {"host_available_size": "host_size", "swa_host_available_size": "host_size_swa"}
+_POOLS["mamba_host_available_size"] = "host_size_mamba"
 
 
 def _saved_window(config: HostLifecycleConfig, length: int) -> range:
@@ -53,11 +54,11 @@ class HostInvariants(LifecycleInvariants):
             case op.Restore(req, "host_pool") | op.Discard(req, "host_pool"):
                 self._backups.pop(req, None)
         config, lengths = self._config, list(self._backups.values())
-        saved = lengths, [len(_saved_window(config, length)) for length in lengths]
-        for (available, size), side in zip(_POOLS.items(), saved, strict=True):
+        windows = [len(_saved_window(config, length)) for length in lengths]
+        dues = [sum(length + -length % config.page_size for length in side) for side in (lengths, windows)]
+        for (available, size), due in zip(_POOLS.items(), [*dues, len(lengths)], strict=True):
             if available in after:
                 in_nodes = sum(map(len, after.get("host_nodes", [])))
-                due = sum(length + -length % config.page_size for length in side)
                 expect(
                     rules.RETRACTION_HOST_SLOTS,
                     f"slots of {size} in backups",
@@ -66,15 +67,10 @@ class HostInvariants(LifecycleInvariants):
                 )
 
 
-def _check_host_sizes(cache: Any) -> None:
-    for pool in cache.host_pools() if isinstance(cache, SwaHostConfig) else [cache.host_pool()]:
-        HOST_MHA.check_size(pool)
-
-
 class HostLifecycleComponent(LifecycleComponent):
     def check_size(self, config: Any) -> None:
         super().check_size(config)
-        _check_host_sizes(config.prefix_cache())
+        check_entry_sizes(config.prefix_cache().pool_entries())
 
     def build(self, backend: Backend, config: Any) -> Server:
         return HostServer(backend, config)
@@ -83,7 +79,9 @@ class HostLifecycleComponent(LifecycleComponent):
         state, cache = dict(super().observe(subject, config, backend)), subject.cache
         state["num_tokens"] = {name: num_tokens(req) for name, req in subject.live.items()}
         state["host_available_size"] = cache.host_pool.available_size()
-        if config.host_size_swa is None:
+        if config.host_size_mamba is not None:
+            state["mamba_host_available_size"] = cache.mamba_host_pool.available_size()
+        elif config.host_size_swa is None:
             state["host_nodes"] = sorted(node.host_slots for node in cache.describe_tiers() if node.host_slots)
         else:
             state["swa_host_available_size"] = cache.swa_host_pool.available_size()
@@ -101,11 +99,12 @@ class HostLifecycleComponent(LifecycleComponent):
         )
 
 
-class SwaHostComponent(CacheComponent):
+class HostTreeComponent(CacheComponent):
     def check_size(self, config: Any) -> None:
         super().check_size(config)
-        _check_host_sizes(config)
+        check_entry_sizes(config.pool_entries())
 
 
 HOST_LIFECYCLE = HostLifecycleComponent(HostLifecycleConfig, op.ALL)
-SWA_HOST = SwaHostComponent(SwaHostConfig, [*cache_op.COMMON, cache_op.FreeSwa, cache_op.DecSwaLockOnly])
+SWA_HOST = HostTreeComponent(SwaHostConfig, [*cache_op.COMMON, cache_op.FreeSwa, cache_op.DecSwaLockOnly])
+MAMBA_HOST = HostTreeComponent(MambaHostConfig, [*cache_op.COMMON, cache_op.MambaAlloc, cache_op.MambaFree])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -12,8 +13,9 @@ from kvconform.conformance.caches import operations as cache_op
 from kvconform.conformance.kit import SLOT_16, Examples, Family, Options, Traffic, Variant, past_16_bits
 from kvconform.conformance.lifecycle import moves
 from kvconform.conformance.lifecycle import operations as op
-from kvconform.conformance.tiers.retraction.components import HOST_LIFECYCLE, SWA_HOST
-from kvconform.contract.tiers.retraction import HostLifecycleConfig
+from kvconform.conformance.tiers.retraction.components import HOST_LIFECYCLE, MAMBA_HOST, SWA_HOST
+from kvconform.conformance.tiers.sizes import only
+from kvconform.contract.tiers.retraction import HostLifecycleConfig, MambaHostConfig
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session, Step
 from kvconform.engine.values import Value
@@ -21,6 +23,7 @@ from kvconform.scheduling.scheduler import Policy
 
 _BACKUP, _RESTORE, _DISCARD = (kind("a", "host_pool") for kind in (op.Backup, op.Restore, op.Discard))
 _WINDOW: dict[str, Any] = {"size_swa": 32, "sliding_window_size": 4, "host_size_swa": 16}
+_STATES: dict[str, Any] = {"mamba_size": 4, "host_size_mamba": 1}
 _TOKENS = list(range(101, 111))
 
 
@@ -65,6 +68,19 @@ _STORIES: dict[str, tuple[Level, HostLifecycleConfig, list[Call]]] = {
             *(*_A, Call(_BACKUP, True, _room(4, 8)), *_resume(), Call(_RESTORE, state=_room(16, 16))),
             *(Call(op.Slide("a", 10)), Call(op.ReadKv("a"), {"full": _TOKENS, "swa": [None] * 4 + _TOKENS[4:]})),
         ],
+    ),
+    "a-state-comes-back-too": (
+        "standard",
+        _config(page_size=1, **_STATES),
+        [
+            *(*_A, Call(_BACKUP, True, {"host_available_size": 6, "mamba_host_available_size": 0}), *_resume()),
+            Call(_RESTORE, state={"host_available_size": 16, "mamba_host_available_size": 1, "misread": {}}),
+        ],
+    ),
+    "a-state-that-does-not-fit-holds-nothing": (
+        "standard",
+        _config(**_STATES),
+        [*_prefill("b", [1, 2]), Call(op.Backup("b", "host_pool"), True), *_A, Call(_BACKUP, False, _room(12))],
     ),
     "a-backup-that-does-not-fit-holds-nothing": (
         "standard",
@@ -143,7 +159,8 @@ def _draw(
 
 
 def _tree_config(**fields: Any) -> Any:
-    return _config(**fields, host_size=4 * fields["page_size"], host_size_swa=4 * fields["page_size"]).prefix_cache()
+    side = "host_size_mamba" if "mamba_size" in fields else "host_size_swa"
+    return _config(**fields, **dict.fromkeys(("host_size", side), 4 * fields["page_size"])).prefix_cache()
 
 
 def _draw_for_a_tree(
@@ -169,17 +186,26 @@ def _examples() -> Iterator[Case]:
     ]
     tree = Examples(SWA_HOST, _config(**_WINDOW).prefix_cache())
     yield tree.story("an-evicted-node-does-not-go-to-the-host", *as_a_tree)
+    with_state = [
+        *(Call(cache_op.Alloc(4), slots), Call(cache_op.MambaAlloc(1), [1])),
+        Call(cache_op.Insert([1, 2, 3, 4], slots, mamba_slot=1), state={"mamba_evictable_size": 1}),
+        Call(cache_op.Evict(mamba_num=1), {"num_tokens": 4, "mamba_num": 1}, {"tree": []}),
+    ]
+    tree = Examples(MAMBA_HOST, _config(**_STATES).prefix_cache())
+    yield tree.story("an-evicted-node-does-not-go-to-the-host", *with_state)
 
 
 _VARIANTS = {
     "paged": Variant("standard", 10, page_size=4, host_size=24),
     "window": Variant("standard", 10, page_size=4, size_swa=32, sliding_window_size=6, host_size_swa=16),
+    "states": Variant("standard", 6, page_size=1, mamba_size=6, host_size_mamba=2),
+    "states-long": Variant("deep", 150, page_size=4, mamba_size=6, host_size_mamba=2),
     "token-long": Variant("deep", 150, page_size=1, eviction_policy="lfu"),
     "speculative-long": Variant("deep", 150, page_size=4, speculative=True, is_eagle=True, need_sort=True),
     "window-long": Variant("deep", 150, page_size=2, size_swa=32, sliding_window_size=5, host_size_swa=8),
 }
 FAMILY = Family(
-    [HOST_LIFECYCLE, SWA_HOST],
+    [HOST_LIFECYCLE, SWA_HOST, MAMBA_HOST],
     [_examples],
     [
         Traffic(
@@ -191,5 +217,12 @@ FAMILY = Family(
             large=past_16_bits(3, page_size=64, taken=SLOT_16),
         ),
         Traffic(SWA_HOST, _draw_for_a_tree, {}, options=Options(2, page_size=(1, 4)), large=caches.LARGE),
+        Traffic(
+            MAMBA_HOST,
+            partial(_draw_for_a_tree, mamba_size=5),
+            {},
+            options=Options(2, **only(MambaHostConfig, page_size=(1, 4), debug=(False, True))),
+            large=caches.LARGE,
+        ),
     ],
 )

@@ -8,6 +8,7 @@ from torch import Tensor
 from kvconform.contract.caches import PrefixCache
 from kvconform.contract.lifecycle import HostRetraction
 from kvconform.contract.pools.host import HostPool
+from kvconform.contract.tiers.group import HostPoolGroup
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -128,3 +129,12 @@ class TieredCache(PrefixCache, HostRetraction, Protocol):
 
     def describe_tiers(self) -> list[TieredNodeInfo]:
         """Describes every node but the root, in any order. `describe_nodes` gives only those on the device."""
+
+
+class SidecarTieredCache(TieredCache, Protocol):
+    """A tiered cache in which every copy and every stored page covers the sidecars too.
+
+    The getters of each device pool wait for their layer's load. A stored page counts only if every pool has it.
+    """
+
+    host_pool_group: HostPoolGroup

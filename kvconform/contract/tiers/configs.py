@@ -1,11 +1,13 @@
 """The config of the hierarchical cache."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from kvconform.contract.caches.configs import CacheConfig, PageHashConfig
 from kvconform.contract.configs import Config, DtypeName
 from kvconform.contract.errors import IllegalCallError
 from kvconform.contract.pools.host import HostConfig, HostMhaConfig, HostMlaConfig
+from kvconform.contract.tiers.group import KV, PoolEntry, entry_of_rows
 
 POLICIES = {
     "write_policy": ("write_through", "write_through_selective", "write_back"),
@@ -90,6 +92,10 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
         fields.update(size=self.size - self.size % self.page_size, host_size=self.host_size)
         return (HostMhaConfig if self.kv_lora_rank is None else HostMlaConfig)(**fields, debug=self.debug)
 
+    def pool_entries(self) -> list[PoolEntry]:
+        """Lists the host pools that each page goes through. The first is the KV's."""
+        return [entry_of_rows(KV, self.host_pool())]
+
     def page_layout(self, num_ranks: int) -> str:
         """Spells out all that gives a page's bytes their meaning, for the `layout` of a storage scope."""
         return " ".join(f"{name}={value}" for name, value in (self._page_fields() | {"ranks": num_ranks}).items())
@@ -102,13 +108,11 @@ class TieredConfig(CacheConfig, frozen=True, kw_only=True):
         return shared | {"head_num": self.head_num, "head_dim": self.head_dim, "v_head_dim": v_head_dim}
 
 
-def check_device_pool(host: HostConfig, pool: Any) -> None:
+def check_device_pool(host: HostConfig, pool: Any, called: str = "the allocator's kvcache") -> None:
     """Raises IllegalCallError unless the device pool has the shape that the host pool's config expects.
 
     A host pool that was sized for another device pool would copy only a part of each slot.
     """
-    if pool is None:
-        raise IllegalCallError("the allocator was built without a kvcache")
     key, value = pool.get_kv_buffer(pool.start_layer)
     found = {name: getattr(pool, name) for name in ("size", "page_size", "layer_num", "start_layer")}
     found["dtype"] = str(pool.dtype).removeprefix("torch.")
@@ -123,4 +127,19 @@ def check_device_pool(host: HostConfig, pool: Any) -> None:
         due |= {"kv_lora_rank": host.kv_lora_rank, "qk_rope_head_dim": host.qk_rope_head_dim}
     for name in due:
         if found[name] != due[name]:
-            raise IllegalCallError(f"the allocator's kvcache has {name} {found[name]}, and the config {due[name]}")
+            raise IllegalCallError(f"{called} has {name} {found[name]}, and the config {due[name]}")
+
+
+def check_device_pools(entries: Sequence[PoolEntry], pools: Mapping[str, Any]) -> None:
+    """Raises IllegalCallError unless each of the caller's device pools is one of the group's, and has its shape."""
+    if unknown := pools.keys() - {entry.device_name for entry in entries}:
+        raise IllegalCallError(f"the config has no pool named {min(unknown)}, so that would not travel with the KV")
+    for entry in entries:
+        if (name := entry.device_name) not in pools:
+            continue
+        if pools[name] is None:
+            raise IllegalCallError("the allocator was built without a kvcache")
+        if isinstance(entry.host, Config):
+            check_device_pool(entry.host, pools[name], "the allocator's kvcache" if name == KV else f"the pool {name}")
+        else:
+            entry.host(pools[name])

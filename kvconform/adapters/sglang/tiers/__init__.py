@@ -265,7 +265,7 @@ def _obstacle(sglang: Installation) -> str | None:
 
 
 _ONE_RANK = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1}
-_SCRIPTED = ("hold", "finish", "set_peer", "set_storage", "stress", "two_ranks", "skip_collective")
+_SCRIPTED = ("hold", "finish", "fail_job", "set_peer", "set_storage", "stress", "two_ranks", "skip_collective")
 PARTS = {
     TieredConfig.component: Part(
         TREE,

@@ -1,0 +1,1 @@
+"""The controller, which also moves window slots and states between the tiers."""

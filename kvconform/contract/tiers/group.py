@@ -1,0 +1,203 @@
+"""A group of host pools: one for the KV, and one for each thing that lies beside the KV and must travel with it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol, get_args
+
+import msgspec
+import torch
+from torch import Tensor
+
+from kvconform.contract.configs import Config, DtypeName, MhaConfig, MlaConfig
+from kvconform.contract.errors import IllegalCallError
+from kvconform.contract.pools.dsa import DsaConfig
+from kvconform.contract.pools.host import HostConfig, HostMhaConfig, HostMlaConfig, HostPool, MhaLayout, MlaLayout
+from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
+from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
+from kvconform.contract.tiers.stores import Scope
+
+KV, SWA, MAMBA = "kv", "swa", "mamba"
+"""SGLang's names for the pools of the KV, the window and the states."""
+
+Slots = Mapping[str, Tensor]
+"""Slots in whole pages, by the name of their pool. A sidecar is not named, as it uses those of another pool."""
+
+Buffers = list[list[Tensor]]
+"""For each buffer and each layer, a uint8 view `[pages, bytes]` of device memory. It is empty if the layer has none."""
+
+PoolKind = Literal["mha", "mla", "dsa", "mla_indexed", "mamba"]
+_CONFIGS: dict[str, type[Config]] = {"mha": MhaConfig, "mla": MlaConfig, "dsa": DsaConfig}
+_CONFIGS |= {"mla_indexed": MlaIndexedConfig, "mamba": HybridReqToTokenConfig}
+
+
+class PoolEntry(NamedTuple):
+    """One host pool of a group, and the device memory that it mirrors."""
+
+    name: str
+    device_name: str
+    """The name of the device pool. One with index keys has two entries."""
+    device: Config
+    host: HostConfig | Callable[[Any], Buffers]
+    """The config of a host pool of rows, or a function that finds the buffers in the device pool."""
+    host_size: int
+    page_size: int
+    indices_from_pool: str
+    """The pool whose slots it uses, on the device and on the host. If that is another one, this is a *sidecar*."""
+    trailing_pages: int | None = None
+    """A prefix needs only so many last pages of this pool. With None it needs all."""
+    page_layout: str = ""
+    """All that gives the bytes of a page their meaning."""
+
+    def scope(self, kv_scope: Scope) -> Scope:
+        """Gives the scope of this pool's stored pages. The KV's own does not depend on what lies beside it."""
+        if self.name == KV:
+            return kv_scope
+        return kv_scope._replace(layout=f"{kv_scope.layout} pool={self.name} {self.page_layout}")
+
+
+class PoolSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One device pool that travels through the tiers.
+
+    `kind` names its component, and the fields from `dtype` on are those of that component's config. It ignores the
+    ones that its config lacks. The kind "mamba" is a hybrid request table's states, of which a page is one state.
+    """
+
+    name: str
+    kind: PoolKind = "mha"
+    indices_from_pool: str | None = None
+    """With this, it is a sidecar: it has the slots, the sizes and the `trailing_pages` of that earlier pool."""
+    size: int = 0
+    host_size: int = 0
+    trailing_pages: int | None = None
+    """A prefix needs only so many last pages of this pool: those of a window, or one for a state."""
+    dtype: DtypeName = "float16"
+    layer_num: int = 1
+    start_layer: int = 0
+    head_num: int = 1
+    head_dim: int = 8
+    v_head_dim: int | None = None
+    kv_lora_rank: int = 8
+    qk_rope_head_dim: int = 8
+    packed: bool = False
+    skip_topk_layers: tuple[bool, ...] = ()
+    index_head_dim: int = 8
+    conv_shapes: tuple[tuple[int, ...], ...] = ((4,),)
+    temporal_shape: tuple[int, ...] = (2,)
+
+    def __post_init__(self) -> None:
+        if self.kind not in _CONFIGS:
+            raise ValueError(f"kind must be one of {', '.join(_CONFIGS)}, not {self.kind!r}")
+        if self.indices_from_pool is not None and (self.size or self.host_size or self.trailing_pages):
+            raise ValueError(f"{self.name} is a sidecar, so it takes no size, host_size or trailing_pages")
+        if self.trailing_pages is not None and self.trailing_pages < 1:
+            raise ValueError(f"trailing_pages of {self.name} must be at least 1, not {self.trailing_pages}")
+
+    def entries(self, source: "PoolSpec", page_size: int, layout: str, debug: bool) -> list[PoolEntry]:
+        """Lists the host pools for all of this pool's buffers. `source` is the pool whose slots it has."""
+        config_type, page_size = _CONFIGS[self.kind], 1 if self.kind == "mamba" else page_size
+        if source.host_size < 1 or source.host_size % page_size:
+            raise ValueError(f"host_size {source.host_size} of {source.name} is not one or more pages of {page_size}")
+        given = msgspec.structs.asdict(self) | {"size": source.size, "page_size": page_size}
+        if self.kind == "mamba":
+            given |= {"size": 1, "max_context_len": 1, "mamba_size": source.size, "mamba_layer_ids": self.layer_ids()}
+        fields = {name: given[name] for name in config_type.__struct_fields__ if name in given}
+        shape = " ".join(f"{name}={value}" for name, value in fields.items() if name not in ("size", "mamba_size"))
+        device, prefix = config_type(**fields, debug=debug), "" if self.name == KV else f"{self.name}_"
+
+        def getters(*names: str) -> Callable[[Any], Buffers]:
+            return partial(_by_getters, names, self.layer_ids(), source.size // page_size + 1)
+
+        hosts: dict[str, HostConfig | Callable[[Any], Buffers]]
+        if self.kind == "mamba":
+            hosts = {self.name: partial(_states, source.size + 1)}
+        elif self.kind == "mla_indexed":
+            hosts = {self.name: getters("get_key_buffer", "get_value_buffer")}
+            hosts[f"{prefix}indexer"] = getters("get_index_k_buffer")
+        else:
+            hosts = {self.name: _host_of_rows(device, source.host_size, layout)}
+            hosts |= {f"{prefix}indexer": getters("get_index_k_with_scale_buffer")} if self.kind == "dsa" else {}
+        shared = source.host_size, page_size, source.name, source.trailing_pages, f"{self.kind} {shape} layout={layout}"
+        return [PoolEntry(name, self.name, device, host, *shared) for name, host in hosts.items()]
+
+    def layer_ids(self) -> tuple[int, ...]:
+        return tuple(range(self.start_layer, self.start_layer + self.layer_num))
+
+
+def entries_of(specs: Sequence[PoolSpec], page_size: int, layout: str, debug: bool) -> list[PoolEntry]:
+    """Lists the host pools of a group. It raises ValueError if the specs do not fit together."""
+    if layout not in (layouts := dict.fromkeys(get_args(MhaLayout) + get_args(MlaLayout))):
+        raise ValueError(f"layout must be one of {', '.join(layouts)}, not {layout!r}")
+    if not specs or specs[0].name != KV or specs[0].kind == "mamba" or specs[0].trailing_pages:
+        raise ValueError("the first pool must be the KV: it is named kv, and a prefix needs all of its pages")
+    entries: list[PoolEntry] = []
+    with_slots: dict[str, PoolSpec] = {}
+    for spec in specs:
+        if spec.indices_from_pool is None:
+            with_slots[spec.name] = spec
+        if (source := with_slots.get(spec.indices_from_pool or spec.name)) is None:
+            raise ValueError(f"{spec.name} takes the slots of {spec.indices_from_pool}, and no earlier pool has those")
+        if (source.kind == "mamba") != (spec.kind == "mamba"):
+            raise ValueError(f"{spec.name} cannot take the slots of {source.name}: only one of them holds states")
+        if spec.kind == "mamba" and source.trailing_pages != 1:
+            raise ValueError(f"a prefix needs only its last state, so trailing_pages of {source.name} must be 1")
+        entries += spec.entries(source, page_size, layout, debug)
+    if len({entry.name for entry in entries}) < len(entries):
+        raise ValueError(f"the pools' names repeat: {', '.join(entry.name for entry in entries)}")
+    return entries
+
+
+def entry_of_rows(name: str, host: HostConfig) -> PoolEntry:
+    """Describes a host pool of rows that has slots of its own."""
+    return PoolEntry(name, name, host.parts()[0], host, host.host_size or 0, host.page_size, name)
+
+
+def entry_of_states(table: HybridReqToTokenConfig, host_size: int) -> PoolEntry:
+    """Describes a host pool for the states of a hybrid request table."""
+    return PoolEntry(MAMBA, MAMBA, table, partial(_states, table.mamba_size + 1), host_size, 1, MAMBA, 1)
+
+
+def parts_of(entries: Iterable[PoolEntry]) -> tuple[Config, ...]:
+    """Gives the configs of the components that a group builds."""
+    return tuple(each for entry in entries for each in (entry.device, entry.host) if isinstance(each, Config))
+
+
+def _host_of_rows(device: Any, host_size: int, layout: Any) -> HostConfig:
+    """A pool whose kind lacks the layout gets the one that is nearest to it."""
+    is_mha = isinstance(device, MhaConfig)
+    fields = {name: getattr(device, name) for name in (MhaConfig if is_mha else MlaConfig).__struct_fields__}
+    if getattr(device, "packed", False):  # The scales and the rope values are the 144 last bytes of a row.
+        fields["qk_rope_head_dim"] = 656 - 512
+    layout = layout if layout in get_args(MhaLayout if is_mha else MlaLayout) else "page_first_direct"
+    return (HostMhaConfig if is_mha else HostMlaConfig)(**fields, host_size=host_size, layout=layout)
+
+
+def _by_getters(names: Sequence[str], layer_ids: Sequence[int], num_pages: int, pool: Any) -> Buffers:
+    if missing := [name for name in names if not hasattr(pool, name)]:
+        raise IllegalCallError(f"the device pool is of another kind than the config says: it has no {missing[0]}")
+    if (found := (pool.start_layer, pool.layer_num)) != (due := (layer_ids[0], len(layer_ids))):
+        raise IllegalCallError(f"the device pool has start_layer and layer_num {found}, and the config {due}")
+    return [[_as_pages(getattr(pool, name)(layer_id), num_pages) for layer_id in layer_ids] for name in names]
+
+
+def _states(num_slots: int, table: Any) -> Buffers:
+    """A stored state is its temporal part and then each convolution's, as in SGLang."""
+    states = table.mamba_pool.mamba_cache
+    return [[_as_pages(layer, num_slots) for layer in tensor] for tensor in (states.temporal, *states.conv)]
+
+
+def _as_pages(buffer: Tensor, num_pages: int) -> Tensor:
+    if not buffer.numel():
+        return buffer.new_empty((num_pages, 0), dtype=torch.uint8)
+    if len(buffer) != num_pages:
+        raise IllegalCallError(f"a buffer of the device pool has {len(buffer)} pages, and the config {num_pages}")
+    return buffer.view(num_pages, -1).view(torch.uint8)
+
+
+class HostPoolGroup(Protocol):
+    """The host pools of a cache or a controller. Each copy and each stored page covers all of them."""
+
+    device_pools: Mapping[str, Any]
+    """The device pools, by the names of their specs."""
+
+    def get_pool(self, name: str) -> HostPool:
+        """Gives one host pool. One of index keys or of states moves whole pages only, and its flat pages are uint8."""
