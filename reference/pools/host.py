@@ -109,7 +109,7 @@ class HostPool(HostSlots):
         pairs = list(zip(as_list(host_indices), as_list(device_indices), strict=True))
         for buffer, device_layers in zip(self._buffers, self._mirrored, strict=True):
             for host_slot, device_slot in pairs:
-                if device_slot != 0:
+                if device_slot not in preconditions.PADDING_SLOTS:
                     device_layers[layer_id][device_slot] = self._row(buffer, layer_id, host_slot)
 
     def get_data_page(self, index: int, flat: bool = True) -> Tensor:

@@ -58,7 +58,7 @@ class Backup(_Transfer, frozen=True):
 
 
 class Load(_Transfer, frozen=True):
-    op, rule = "load_to_device_per_layer", rules.HOST_LOAD
+    op, rule, target_fields = "load_to_device_per_layer", rules.HOST_LOAD, ("device_indices",)
     layer_id: Int
 
     def run(self, subject: HostPool, context: Context) -> None:

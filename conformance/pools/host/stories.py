@@ -88,7 +88,7 @@ def illegal() -> Iterator[Case]:
     wrong: dict[str, list[Operation]] = {
         "slot-out-of-range": [
             *(op.Backup([0, 4], [2, 3]), op.Backup([0, 1], [2, 4]), op.Load([0, -1], [2, 3], 0)),
-            *(op.Load([0, 1], [2, -1], 0), op.GetPage(4), op.GetPage(-2), op.Free([0, 4]), op.Free([-1])),
+            *(op.Load([0, 1], [2, -2], 0), op.GetPage(4), op.GetPage(-2), op.Free([0, 4]), op.Free([-1])),
             op.Free([0, 99]),
         ],
         "repeated-slot": [op.Backup([0, 0], [2, 3]), op.Load([0, 1], [3, 3], 0)],

@@ -17,7 +17,7 @@ def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
     if target.slots is None:
         into.copy_(rows.view(into.shape))
     else:
-        into[_places(into, target.slots)] = rows.to(into.device)
+        into[_places(into, target.slots.clamp(min=0) if skip_padding else target.slots)] = rows.to(into.device)
     if padding is not None:
         into[:, 0, 0] = padding
 

@@ -86,7 +86,7 @@ def copy_kernel(
     if src_slots is not None:
         out_of = load_index(src_slots, src_slots_stride, token, wanted)
     if SKIP_PADDING:
-        wanted = wanted & (into != 0)
+        wanted = wanted & (into > 0)
     mask = wanted[:, None] & (column < HEADS * DIM)[None, :]
     layer, head, element = tl.program_id(2).to(tl.int64), column // DIM, column % DIM
     source = src + layer * src_layer + row_start(out_of, src_page, src_offset, SRC_PAGE)[:, None]
