@@ -33,7 +33,9 @@ def check_entry_sizes(entries: Sequence[PoolEntry]) -> None:
             values = sum(map(math.prod, (*device.conv_shapes, device.temporal_shape)))
         else:
             layers, slots = device.layer_num, device.size
-            values = sum(getattr(device, name, 0) for name in device.__struct_fields__ if name.endswith(("dim", "rank")))
+            values = sum(
+                getattr(device, name, 0) for name in device.__struct_fields__ if name.endswith(("dim", "rank"))
+            )
             values = values * getattr(device, "head_num", 1) + _INDEX_BYTES
         slots += entry.host_size
         if layers > MAX_LAYERS or slots > MAX_SLOTS or 4 * layers * slots * values > 8 * MAX_TENSOR_BYTES:

@@ -66,7 +66,9 @@ class Marks:
         """Names each buffer and layer in which these slots lack the bytes of these ids."""
         for layer, (seen, due) in enumerate(zip(self.read_all(slots), self.of(token_ids), strict=True)):
             parts = np.split(seen != due, np.cumsum(self._widths[layer][:-1], dtype=int), axis=1)
-            yield from (f"{name}, layer {layer}" for name, part in zip(self._names[layer], parts, strict=True) if part.any())
+            yield from (
+                f"{name}, layer {layer}" for name, part in zip(self._names[layer], parts, strict=True) if part.any()
+            )
 
     def write(self, slots: list[int], layers: list[NDArray[np.uint8]]) -> None:
         for views, widths, rows in zip(self._layers, self._widths, layers, strict=True):

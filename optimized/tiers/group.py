@@ -80,7 +80,9 @@ class HostPoolGroup:
         """A gap in a pool's last pages rules out every prefix that would need that page, so the search skips to it."""
         with suppress(OSError):
             for entry in self.entries:
-                keys = keys if entry.trailing_pages or not keys else keys[: store.batch_exists(entry.scope(scope), keys)]
+                keys = (
+                    keys if entry.trailing_pages or not keys else keys[: store.batch_exists(entry.scope(scope), keys)]
+                )
             end, settled = len(keys), None
             while end and end != settled:
                 settled = end

@@ -103,7 +103,9 @@ class HostPoolGroup:
             return store.batch_exists(entry.scope(scope), last) == len(last)
 
         try:
-            length = min(store.batch_exists(each.scope(scope), keys) for each in self.entries if not each.trailing_pages)
+            length = min(
+                store.batch_exists(each.scope(scope), keys) for each in self.entries if not each.trailing_pages
+            )
             while length and not all(has_last_pages(each, length) for each in self.entries if each.trailing_pages):
                 length -= 1
         except OSError:

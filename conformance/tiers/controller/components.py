@@ -68,7 +68,8 @@ class ControllerInvariants:
     def _room(self, tier: str) -> dict[str, int]:
         held = [each.lengths for each in self._held.values() if each.tier == tier]
         return {
-            spec.name: (spec.size if tier == "device" else spec.host_size) - sum(each.get(spec.name, 0) for each in held)
+            spec.name: (spec.size if tier == "device" else spec.host_size)
+            - sum(each.get(spec.name, 0) for each in held)
             for spec in self._config.pools
             if spec.indices_from_pool is None
         }

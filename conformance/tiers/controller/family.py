@@ -50,7 +50,9 @@ def _config(stack: str, page_size: int = 2, **fields: Any) -> ControllerConfig:
     """Each pool has 8 pages on each tier, unless a field of its name gives its two numbers."""
 
     def sized(spec: PoolSpec) -> PoolSpec:
-        size, host_size = (pages * (1 if spec.kind == "mamba" else page_size) for pages in fields.pop(spec.name, (8, 8)))
+        size, host_size = (
+            pages * (1 if spec.kind == "mamba" else page_size) for pages in fields.pop(spec.name, (8, 8))
+        )
         return spec if spec.indices_from_pool else _replace(spec, size=size, host_size=host_size)
 
     pools = tuple(map(sized, STACKS[stack]))
@@ -85,7 +87,9 @@ def _stories() -> Iterator[Case]:
     steps = [*_stored(A[:4]), *_stored(A, without=(MAMBA,)), step(op.LookUp(A), 2), step(op.LookUp(A[:2]), 0)]
     yield story("a-hit-ends-at-a-stored-state", "states", *steps, *_fetched(A[:4], kv=A[:4], mamba=[104]))
     steps = [*_stored(A[:4]), *_stored(A), step(op.Drop(A[:6], "draft_swa")), step(op.LookUp(A), 2)]
-    yield story("a-gap-in-the-window-shortens-the-hit", "window", *steps, step(op.Drop(A[:2], SWA)), step(op.LookUp(A), 0))
+    yield story(
+        "a-gap-in-the-window-shortens-the-hit", "window", *steps, step(op.Drop(A[:2], SWA)), step(op.LookUp(A), 0)
+    )
     steps = [*_stored(A[:2]), *_stored(A[:6], without=(SWA,)), *_stored(A, without=(MAMBA,)), step(op.LookUp(A), 1)]
     yield story("a-hit-needs-its-window-and-its-state-at-one-length", both, *steps)
     steps = [*_stored(A), step(op.LookUp(A), 4), step(op.Drop(A, MAMBA, torn=True))]
@@ -100,7 +104,10 @@ def _stories() -> Iterator[Case]:
     alone = step(op.Read("more"), {SWA: A[4:]})
     yield story("the-device-has-no-room-for-a-state", both, *steps, *refused, alone, mamba=(1, 8))
     room = {KV: 8, SWA: 2}
-    refused = step(op.Write("d"), False, "h2", host_available=room), step(op.Load("h"), False, "d2", device_available=room)
+    refused = (
+        step(op.Write("d"), False, "h2", host_available=room),
+        step(op.Load("h"), False, "d2", device_available=room),
+    )
     yield story("neither-tier-has-room-for-a-window", "window", *steps, *refused, swa=(3, 3))
 
 
@@ -292,5 +299,5 @@ FAMILY = Family(
         ),
         Traffic(CONTROLLER, _draw_large, {}, large=past_16_bits(0, page_size=256)),
     ],
-    [Search(CONTROLLER, _space, Bounds(2, 1), Bounds(4, 5), {"one-state": {"page_size": 2}})],
+    [Search(CONTROLLER, _space, Bounds(1, 0), Bounds(4, 5), {"one-state": {"page_size": 2}})],
 )

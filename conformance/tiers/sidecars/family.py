@@ -11,7 +11,19 @@ from typing import Any
 import msgspec
 
 from kvconform.conformance.caches import operations as base
-from kvconform.conformance.kit import SLOT_16, Bounds, Do, Examples, Family, Options, Search, Space, Traffic, Variant, past_16_bits
+from kvconform.conformance.kit import (
+    SLOT_16,
+    Bounds,
+    Do,
+    Examples,
+    Family,
+    Options,
+    Search,
+    Space,
+    Traffic,
+    Variant,
+    past_16_bits,
+)
 from kvconform.conformance.tiers import moves, traffic
 from kvconform.conformance.tiers import operations as op
 from kvconform.conformance.tiers.sidecars.components import SIDECARS, Retract
@@ -149,8 +161,10 @@ def _draw_large(component: Component, random: Random, length: int, page_size: in
 
 
 def _space(component: Component, **fields: Any) -> Space:
-    space = traffic.space(component, **_fields("draft", **fields))
-    return replace(space, steps=[*space.steps, moves.LosePage(0, pool="draft"), RetractOne(3)])
+    """One prompt starts in storage alone. Jobs end at once, as the search of `cache.tiered` covers their races."""
+    space, path = traffic.space(component, **_fields("draft", **fields)), [0, 0]
+    steps = [moves.Restart(), moves.Serve(path), moves.Fetch(path, polls=2), moves.LosePage(0, pool="draft")]
+    return replace(space, steps=steps, opening=space.opening[:-1], closing=())
 
 
 _long = partial(Variant, "deep", 200)
@@ -176,5 +190,5 @@ FAMILY = Family(
         ),
         Traffic(SIDECARS, _draw_large, {}, large=_LARGE),
     ],
-    [Search(SIDECARS, _space, Bounds(1, 0), Bounds(3, 2), {"draft": {"page_size": 4}})],
+    [Search(SIDECARS, _space, Bounds(1, 0), Bounds(4, 4), {"draft": {"page_size": 4}})],
 )
