@@ -48,6 +48,8 @@ def within_limits(options: Choices, target: Backend) -> Choices:
             choices[name] = [value for value in choices[name] if value in taken]
     if set(choices.get("dtype", ())) >= set(DTYPE_NAMES):
         choices["dtype"] = DTYPE_NAMES
+    if "float8_e4m3fn" in choices.get("fp8_dtype", ()):
+        del choices["fp8_dtype"]
     fixed = [*([] if target.checks_calls else ["debug"]), *target.fixed_options()]
     return {name: values for name, values in choices.items() if name not in fixed}
 
