@@ -13,7 +13,7 @@ from kvconform.optimized.kernels.portable import fp8
 from kvconform.reference.backend import REFERENCE
 from kvconform.reference.pools.cast import cast
 
-FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 
 
 def assert_smoke_passes(backend, *prefixes):

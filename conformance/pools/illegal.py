@@ -21,7 +21,6 @@ def cases() -> Iterator[Case]:
         wrong: dict[str, list[Operation]] = {
             "slot-out-of-range": [
                 *(write(3, [4, slot], one, one) for slot in (12, -2)),
-                *(op.MoveSlots([4], [-1]), op.MoveSlots([0], [-2]), op.MoveSlots([0], [12]), op.Backup([-1])),
                 *(op.MoveSlots([4], [12]), op.MoveSlots([12], [4]), op.Backup([12]), op.Restore("b", [4, 12])),
             ],
             "repeated-slot": [

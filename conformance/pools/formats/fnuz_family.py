@@ -12,6 +12,7 @@ import torch
 from kvconform.conformance.kit import Examples, Family, Traffic, Variant
 from kvconform.conformance.pools import sweeps
 from kvconform.conformance.pools.components import MHA, MLA
+from kvconform.conformance.pools.dcp import family as dcp
 from kvconform.conformance.pools.formats.declared import only_with
 from kvconform.conformance.pools.formats.pools import POOLS, Pool
 from kvconform.conformance.pools.packed import family as packed
@@ -20,6 +21,7 @@ from kvconform.conformance.pools.packed import operations as packed_op
 from kvconform.conformance.pools.packed.components import DSA, KEYS
 from kvconform.conformance.pools.packed.stories import PACKED, has_bytes, index_keys, pack, sparse_row
 from kvconform.conformance.pools.stories import row_of_bytes, rows, stores_as
+from kvconform.conformance.tiers import family as tiers
 from kvconform.contract.configs import ALL_DTYPE_NAMES, FNUZ_NAMES, DtypeName
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Call, Case, Level, Move, Scenario
@@ -99,10 +101,10 @@ def _cast_cases() -> Iterator[Case]:
         variant = Variant(_cast_level(source, target, kind, scale, component is MLA), 0, page_size=1)
         traffic = Traffic(component, partial(_cast, (source, target, scale, rule)), {name: variant}, kind="cast")
         needs = [name for name in (source, target) if "float8" in name or (name, component) == (target, MHA)]
-        yield from only_with(traffic, *needs)
+        yield from only_with(traffic.cases(), *needs)
     for dtype in FNUZ_NAMES:
         variants = {f"read-{dtype}-keeps-its-nans": Variant("standard", 0, page_size=1, dtype=dtype)}
-        yield from only_with(Traffic(MLA, _all_bytes, variants, kind="cast"), dtype)
+        yield from only_with(Traffic(MLA, _all_bytes, variants, kind="cast").cases(), dtype)
 
 
 def _quantize(move: Move, component: Component, random: Random, num_rows: int, **fields: Any) -> Scenario:
@@ -127,7 +129,7 @@ def _quantizer_cases() -> Iterator[Case]:
         is_repeated = name.startswith("every") and "fnuz_limit" in fields  # The limit changes only the scale.
         variant = Variant("deep" if is_repeated else level, num_rows, page_size=64, **fields)
         variants = {f"{_E4M3}-{name}{suffix}": variant}
-        yield from only_with(Traffic(component, partial(_quantize, move), variants, kind="sweep"), _E4M3)
+        yield from only_with(Traffic(component, partial(_quantize, move), variants, kind="sweep").cases(), _E4M3)
 
 
 def _each_write(pool: Pool, component: Component, random: Random, length: int, **fields: Any) -> Scenario:
@@ -145,10 +147,24 @@ def _pool_cases() -> Iterator[Case]:
         if dtype in fields.values():
             short = {f"{dtype}-each-write": Variant("standard" if dtype == _E4M3 else "deep", 0, **fields)}
             yield from only_with(
-                Traffic(pool.component, partial(_each_write, pool), short, kind="sweep"), dtype, suffix=pool.suffix
+                Traffic(pool.component, partial(_each_write, pool), short, kind="sweep").cases(),
+                dtype,
+                suffix=pool.suffix,
             )
             long = {f"{dtype}-long": Variant("deep", 12, **pool.fields | fields)}
-            yield from only_with(Traffic(pool.component, pool.draw, long), dtype, suffix=pool.suffix)
+            yield from only_with(Traffic(pool.component, pool.draw, long).cases(), dtype, suffix=pool.suffix)
 
 
-FAMILY = Family([], [_stories, _cast_cases, _quantizer_cases, _pool_cases], [])
+def _other_cases() -> Iterator[Case]:
+    """The first traffic of one rank's pools and of the tiered cache, whose rows are those of the pools above."""
+    for family, dtype in product((dcp.FAMILY, tiers.FAMILY), FNUZ_NAMES):
+        for component in family.components:
+            traffic = next(each for each in family.traffic if each.component is component)
+            first = next(iter(traffic.variants.values()))
+            has_keys = dtype == _E4M3 and "fp8_dtype" in component.config_type.__struct_fields__
+            fields = first.fields | {"dtype": dtype} | ({"fp8_dtype": dtype} if has_keys else {})
+            long = {f"{dtype}-long": Variant("deep", 2 * first.length, **fields)}
+            yield from only_with(Traffic(component, traffic.draw, long).cases(), dtype)
+
+
+FAMILY = Family([], [_stories, _cast_cases, _quantizer_cases, _pool_cases, _other_cases], [])

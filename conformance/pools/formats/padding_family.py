@@ -21,7 +21,7 @@ from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session, T
 from kvconform.engine.values import Value
 
-_BUILT_ON_OTHERS = ("pool.dsv4", "pool.hisparse_dsa", "pool.hisparse_c4", "pool.mla_indexed")
+_BUILT_ON_OTHERS = ("pool.dsv4", "pool.hisparse_dsa", "pool.hisparse_c4", "pool.mla_indexed", "pool.hybrid_linear")
 """These pools write as other pools do, whose cases with int32 slots are at the standard level."""
 
 
@@ -51,12 +51,12 @@ class _PaddedSession:
         return self._session.memory(kind)
 
 
-def _padded(operation: Operation) -> Operation:
+def _padded(operation: Any) -> Any:
     match operation:
         case op.MoveSlots(targets, sources) | Transfer(targets, sources) if sources:
             return type(operation)([-1, *targets, -1], [-1, *sources, sources[0]])
-        case op.Restore(_, [_, *others]) if operation.target_fields:
-            return msgspec.structs.replace(operation, indices=[-1, *others])
+        case Operation(op="load_cpu_copy", target_fields=("indices",)) if operation.indices:
+            return msgspec.structs.replace(operation, indices=[-1, *operation.indices[1:]])
     return operation.padded_with_minus_one()
 
 
@@ -90,7 +90,7 @@ def _drawn_cases() -> Iterator[Case]:
             variants[_large_batch] = {"minus-one-in-a-large-batch": Variant("standard", 1100, **page)}
         for draw, named in variants.items():
             yield from only_with(
-                Traffic(pool.component, partial(draw, pool), named, kind="padding"), -1, suffix=pool.suffix
+                Traffic(pool.component, partial(draw, pool), named, kind="padding").cases(), -1, suffix=pool.suffix
             )
 
 
@@ -114,6 +114,8 @@ def _stories() -> Iterator[Case]:
         read(op.Read(1, [1, 2, 3, 7]), k=kept, v=kept),
         level="standard",
     )
+    reads = op.MoveSlots([4], [-1]), op.MoveSlots([0], [-2]), op.MoveSlots([0], [8]), op.Backup([-1])
+    yield from only_with([mha.but(fill=0).illegal("slot-minus-one-is-never-read", *reads)], -1)
 
 
 FAMILY = Family([], [_stories, _drawn_cases], [])

@@ -10,6 +10,7 @@ from kvconform.conformance.kit import Family
 from kvconform.conformance.pools import family as plain
 from kvconform.conformance.pools import mapping, moves
 from kvconform.conformance.pools.host import family as host
+from kvconform.conformance.pools.hybrid_linear import family as hybrid
 from kvconform.conformance.pools.mla_indexed import family as indexed
 from kvconform.conformance.pools.packed import family as packed
 from kvconform.conformance.pools.packed import layout
@@ -23,10 +24,12 @@ from kvconform.engine.scenario import Move, Scenario
 _SLOTS = [0, 5, 0, 0, 9, 6, 0]
 """Padding comes first, last and twice in a row, so a write that stops at it or drops its slots alone goes wrong."""
 _PAIRS = [(5, 9), (9, 5), (7, 6)]
-_ROWS: dict[str, Any] = {"size": 32, "page_size": 4, "dtype": "bfloat16", "layer_num": 2}
+_SLOTS_AND_DTYPE: dict[str, Any] = {"size": 32, "page_size": 4, "dtype": "bfloat16"}
+_ROWS = _SLOTS_AND_DTYPE | {"layer_num": 2}
 _LATENT: dict[str, Any] = _ROWS | {"kv_lora_rank": 8, "qk_rope_head_dim": 4}
 _HEADS: dict[str, Any] = {"head_num": 2, "head_dim": 4}
-_LAYERS: dict[str, Any] = {"full_attention_layer_ids": (0, 1), "swa_attention_layer_ids": (2, 3), "size_swa": 16}
+_WINDOW_LAYERS = {"full_attention_layer_ids": (0, 1), "swa_attention_layer_ids": (2, 3), "size_swa": 16}
+_HYBRID_LAYERS = {"full_attention_layer_ids": (1, 2), "mamba_layer_ids": (0,), "mamba_size": 3, "start_layer": 0}
 
 
 class Pool(NamedTuple):
@@ -78,6 +81,10 @@ def _packed(config: Any) -> list[Move]:
     return steps
 
 
+def _hybrid(config: Any) -> list[Move]:
+    return [hybrid.Store(_SLOTS, 1, in_parts=True), hybrid.Shift([5, 9]), hybrid.Retract([5, 6], [1])]
+
+
 def _host(config: Any) -> list[Move]:
     return [host.Scatter([(1, 5), (2, 0), (4, 9)], layer=1), host.Swap(0, 1)]
 
@@ -92,7 +99,8 @@ def _pools(family: Family, writes: Callable[[Any], list[Move]], *fields: dict[st
 POOLS = [
     *_pools(plain.FAMILY, _plain, _ROWS | _HEADS, _LATENT),
     *_pools(indexed.FAMILY, _indexed, _LATENT | {"index_head_dim": 2}),
-    *_pools(swa.FAMILY, _swa, {name: _ROWS[name] for name in ("size", "page_size", "dtype")} | _HEADS | _LAYERS),
+    *_pools(swa.FAMILY, _swa, _SLOTS_AND_DTYPE | _HEADS | _WINDOW_LAYERS),
+    *_pools(hybrid.FAMILY, _hybrid, _SLOTS_AND_DTYPE | _HEADS | _HYBRID_LAYERS),
     *_pools(packed.FAMILY, _packed, *map(msgspec.structs.asdict, packed.CONFIGS["usual"])),
     Pool(
         DSA, packed.FAMILY.traffic[0].draw, msgspec.structs.asdict(packed.CONFIGS["other-rows"][0]), _packed, "-plain"

@@ -12,7 +12,7 @@ from kvconform.conformance.pools.moves import HUGE, LARGE
 from kvconform.conformance.pools.packed import illegal, layout, moves, stories
 from kvconform.conformance.pools.packed.components import BY_NAME, DSA, DSV4, HISPARSE_DSA, INDEX, KEYS
 from kvconform.conformance.pools.packed.stories import PACKED
-from kvconform.contract.configs import DtypeName
+from kvconform.contract.configs import E4M3_NAMES, DtypeName
 from kvconform.contract.pools.dsa import DsaConfig, HiSparseDsaConfig
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config
 from kvconform.engine.component import Component
@@ -171,7 +171,8 @@ def _traffic(component: Component) -> Iterator[Traffic]:
     variants["strided"] = Variant("standard", 1, IndexForm(stride=3), strided=True, **usual.fields)
     yield Traffic(component, _draw, variants, usual, large=_large(component, usual.fields))
     plain = usual.fields | (_PLAIN if "packed" in usual.fields else {})
-    yield Traffic(component, _draw_with_options, {}, options=Options(1, plain, page_size=(usual.fields["page_size"],)))
+    options = Options(1, plain, page_size=(usual.fields["page_size"],), fp8_dtype=E4M3_NAMES)
+    yield Traffic(component, _draw_with_options, {}, options=options)
 
 
 FAMILY = Family(

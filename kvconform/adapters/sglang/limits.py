@@ -17,8 +17,8 @@ _IS_FNUZ = "sglang.kernels.ops.quantization.fp8_kernel:is_fp8_fnuz"
 _FNUZ = "float8_e4m3fnuz"
 
 PADDING_SLOTS = (0,)
-"""SGLang's pools do not skip slot -1. Their PyTorch writes take it for the last slot, and their MLA kernel writes
-before the buffer. The CUDA store asserts that no slot is negative."""
+"""SGLang's pools do not skip slot -1. Their PyTorch writes take it for the last slot, 0.5.19's MLA kernel writes
+before the buffer, and the CUDA store asserts that no slot is negative."""
 
 
 def is_sglangs(subject: Any, method: str) -> bool:
