@@ -89,6 +89,9 @@ class Allocator(ABC):
     def load_cpu_copy(self, kv_cache_cpu: Any, indices: Tensor) -> None:
         self._require_kvcache().load_cpu_copy(kv_cache_cpu, indices)
 
+    def translate_kv_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        return kv_indices
+
     def _require_kvcache(self) -> KvPool:
         if self._kvcache is None:
             raise IllegalCallError("the allocator has no kvcache")

@@ -234,6 +234,9 @@ class SwaAllocator(ExtendingAllocator):
             check_range(kv_indices, -1, self._num_slots, "slot")
         return self.full_to_swa_index_mapping[kv_indices]
 
+    def translate_swa_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        return self.translate_loc_from_full_to_swa(kv_indices)
+
     def set_full_to_swa_mapping(self, full_indices: Tensor, swa_indices: Tensor) -> None:
         check_vectors(full_indices, swa_indices)
         if self._debug:

@@ -4,7 +4,7 @@ How many pages a free unbinds or moves depends on which pages they are, so every
 once, to read its slots. No allocation and no flush waits at all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvconform.contract.allocators import Segment
 from kvconform.contract.allocators.unified import UnifiedSwaConfig
-from kvconform.contract.pools import KvPool
+from kvconform.contract.pools import BufferInfos, KvPool
 from kvconform.optimized.allocators.base import ExtendingAllocator
 from kvconform.optimized.allocators.batch import Batch, check_last_slots
 from kvconform.optimized.allocators.unified_queue import PageQueue, Pages
@@ -30,6 +30,7 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         super().__init__(config, device, kvcache)
         self.size, self.size_swa = min(config.size, config.size_swa), config.size_swa
         self._lazy, self._kernels = config.lazy_compaction, kernels
+        self._may_move: Callable[[], bool] = lambda: True
         self._window_rows = self.page_size * 2 * config.swa_layers
         full_slot, window_slot = config.full_layers * config.layer_bytes, config.swa_layers * config.layer_bytes
         size = config.size * full_slot + config.size_swa * window_slot
@@ -72,7 +73,7 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         return self._side_available(self._window, self._full, self.size_swa)
 
     def _side_available(self, side: Side, other: Side, size: int) -> int:
-        reach = self._reach(side, self._gap() + len(other.holes) * other.page_bytes)
+        reach = self._reach(side, self._gap() + len(other.holes) * other.page_bytes * self._may_move())
         return min(size - side.num_bound * self.page_size, reach * self.page_size)
 
     def _reach(self, side: Side, free_bytes: int) -> int:
@@ -90,7 +91,7 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         return self._compact(urgent=False)
 
     def _compact(self, urgent: bool) -> int:
-        moved = [side.flush(urgent) for side in (self._full, self._window) if len(side.holes)]
+        moved = [side.flush(urgent) for side in (self._full, self._window) if len(side.holes) and self._may_move()]
         return len(self._publish(*moved)) if moved else 0
 
     def _publish(self, *changed: Pages) -> Tensor:
@@ -212,6 +213,22 @@ class UnifiedSwaAllocator(ExtendingAllocator):
 
     def translate_loc_from_full_to_swa(self, kv_indices: Tensor) -> Tensor:
         return self._translate(self.swa_v2p_page_table, kv_indices, self._window_rows)
+
+    def translate_kv_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        return self._translate(self.full_v2p_page_table, kv_indices, self.page_size)
+
+    def translate_swa_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        return self._translate(self.swa_v2p_page_table, kv_indices, self.page_size)
+
+    def get_contiguous_buf_infos(self) -> BufferInfos:
+        return [self.buffer.data_ptr()], [self.buffer.nbytes], [self._full.page_bytes]
+
+    def get_state_buf_infos(self) -> BufferInfos:
+        return [self.buffer.data_ptr()], [self.buffer.nbytes], [self._window.page_bytes]
+
+    def set_disagg_move_gate(self, gate: Callable[[], bool]) -> None:
+        check(self._lazy, "a move gate needs lazy_compaction")
+        self._may_move = gate
 
     def _translate(self, table: Tensor, slots: Tensor, rows_per_page: int) -> Tensor:
         """Looks the slots up in a page table. An unbound page is -1, so its rows are negative and clamp to 0."""

@@ -96,6 +96,10 @@ class Allocator(ABC):
         """Writes a snapshot to these slots in the KV pool. Rules: pool.backup."""
         self._pool().load_cpu_copy(kv_cache_cpu, indices)
 
+    def translate_kv_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        """Gives each slot's place in the KV buffers, which here is the slot itself. Rules: transfer.pages."""
+        return kv_indices
+
     def _pool(self) -> KvPool:
         preconditions.cpu_copy(self)
         assert self._kvcache is not None

@@ -318,6 +318,10 @@ def unified_free_swa(allocator: UnifiedSwaAllocator, indices: Tensor, start_pos:
         pieces_of_one_row([(indices, start_pos)], allocator.page_size)
 
 
+def set_disagg_move_gate(lazy_compaction: bool) -> None:
+    require(lazy_compaction, "a move gate needs lazy_compaction, since an eager free must move pages")
+
+
 def transfer_swa_pages(allocator: UnifiedSwaAllocator, kept: list[int], incoming: list[int]) -> None:
     """Both are the caller's whole pages in row order, and only the incoming pages have window pages."""
     require_same_length(kept=kept, incoming=incoming)

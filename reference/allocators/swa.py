@@ -226,6 +226,10 @@ class SwaAllocator(ExtendingAllocator):
         preconditions.slots_in_pool(self, as_list(kv_indices), first=-1)
         return self.full_to_swa_index_mapping[kv_indices]
 
+    def translate_swa_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        """Gives each slot's place in the window buffers, which is its peer. Rules: transfer.state-pages."""
+        return self.translate_loc_from_full_to_swa(kv_indices)
+
     def set_full_to_swa_mapping(self, full_indices: Tensor, swa_indices: Tensor) -> None:
         """Maps each full slot to its window slot, and changes neither pool. Rules: allocator.mapping."""
         slots, peers = as_list(full_indices), as_list(swa_indices)

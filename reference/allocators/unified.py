@@ -4,7 +4,7 @@
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from kvconform.contract import PagedConfig
 from kvconform.contract.allocators import Segment
 from kvconform.contract.allocators.unified import UnifiedSwaConfig
-from kvconform.contract.pools import KvPool
+from kvconform.contract.pools import BufferInfos, KvPool
 from kvconform.reference.allocators import preconditions
 from kvconform.reference.allocators.base import ExtendingAllocator
 from kvconform.reference.allocators.paged import PagedAllocator
@@ -34,6 +34,7 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         super().__init__(config, kvcache)
         self.size, self.size_swa = min(config.size, config.size_swa), config.size_swa
         self._lazy = config.lazy_compaction
+        self._may_move: Callable[[], bool] = lambda: True
         self._swa_layers = config.swa_layers
         total_bytes = (config.size * config.full_layers + config.size_swa * config.swa_layers) * config.layer_bytes
         self.buffer = torch.zeros(total_bytes, dtype=torch.uint8)
@@ -95,7 +96,9 @@ class UnifiedSwaAllocator(ExtendingAllocator):
 
     def _side_available_size(self, side: Side, other: Side, size: int) -> int:
         """A side could use its holes, the gap and the other side's holes, up to its configured `size`."""
-        free_bytes = self._gap_bytes() + len(other.holes) * other.page_bytes
+        free_bytes = self._gap_bytes()
+        if self._may_move():  # Only a flush turns the other side's holes into room.
+            free_bytes += len(other.holes) * other.page_bytes
         num_pages = len(side.holes) + min(free_bytes // side.page_bytes, side.room())
         return min(size - len(side.owner) * self.page_size, num_pages * self.page_size)
 
@@ -105,7 +108,11 @@ class UnifiedSwaAllocator(ExtendingAllocator):
 
     def flush_opportunistic(self) -> int:
         """Moves pages into holes on both sides, and gives the number of moves. Rules: unified.flush."""
-        return self.full.flush(urgent=False) + self.window.flush(urgent=False)
+        return self._flush(urgent=False)
+
+    def _flush(self, urgent: bool) -> int:
+        """Flushes both sides, unless the move gate is closed. Rules: transfer.held-in-place."""
+        return self.full.flush(urgent) + self.window.flush(urgent) if self._may_move() else 0
 
     # Allocation
 
@@ -126,8 +133,7 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         preconditions.paged_rows(self.virtual, batch)
         num_pages = self.virtual.pages_needed(batch)
         if not self._fits(num_pages):
-            self.full.flush(urgent=True)
-            self.window.flush(urgent=True)
+            self._flush(urgent=True)
         if not self._fits(num_pages):
             return None
         pages = list(islice(self.virtual.pages.ready, num_pages))
@@ -219,6 +225,32 @@ class UnifiedSwaAllocator(ExtendingAllocator):
         preconditions.slots_in_pool(self, as_list(indices), first=-1)
         places = [(int(side.table[slot // self.page_size]), slot % self.page_size) for slot in as_list(indices)]
         return as_tensor(page * rows_per_page + offset if page >= 0 else 0 for page, offset in places)
+
+    # Prefill/decode transfer
+
+    def translate_kv_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        """Gives each virtual slot's physical slot on the full side. Rules: transfer.pages."""
+        return self._translate(self.full, kv_indices, self.page_size)
+
+    def translate_swa_indices_for_transfer(self, kv_indices: Tensor) -> Tensor:
+        """Gives each virtual slot's physical slot on the window side. Unlike a kernel, a transfer counts whole pages.
+
+        Rules: transfer.state-pages.
+        """
+        return self._translate(self.window, kv_indices, self.page_size)
+
+    def get_contiguous_buf_infos(self) -> BufferInfos:
+        """Describes the buffer, with a page of the full side as the item. Rules: transfer.in-bounds."""
+        return [self.buffer.data_ptr()], [self.buffer.nbytes], [self.full.page_bytes]
+
+    def get_state_buf_infos(self) -> BufferInfos:
+        """Describes the buffer, with a page of the window side as the item. Rules: transfer.in-bounds."""
+        return [self.buffer.data_ptr()], [self.buffer.nbytes], [self.window.page_bytes]
+
+    def set_disagg_move_gate(self, gate: Callable[[], bool]) -> None:
+        """From now on, pages move only while `gate()` is true. Rules: transfer.held-in-place."""
+        preconditions.set_disagg_move_gate(self._lazy)
+        self._may_move = gate
 
 
 CLASSES = {"allocator.unified_swa": UnifiedSwaAllocator}

@@ -1,0 +1,1 @@
+"""lifecycle.transfer: two stacks, and the copies between them."""

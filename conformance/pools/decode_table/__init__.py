@@ -1,0 +1,1 @@
+"""pool.decode_req_to_token."""
