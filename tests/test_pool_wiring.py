@@ -1,5 +1,7 @@
 """A HiSparse allocator together with its pool: writes through its mappings, and ports that cannot be joined."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -41,6 +43,7 @@ JOINED = next(case for case in all_cases() if case.id == f"{DSA}/story/the-joine
     ("port", "reason"),
     [
         (REFERENCE.only(DSA), "does not support pool.hisparse_dsa"),
+        (replace(REFERENCE, left_out=[("pool.hisparse_dsa", "translate_loc_to_hisparse_device")]), "leaves out"),
         (REFERENCE.with_class(DSA, lambda config: REFERENCE.create(config)), "takes no kvcache"),
         (REFERENCE.with_class(DSA, lambda config, **_: REFERENCE.create(config)), "does not give its pool"),
     ],

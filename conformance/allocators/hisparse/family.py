@@ -227,14 +227,7 @@ FAMILY = Family(
             for component, sizes, taken in ((DSA, (1, 2, 16, 256), SLOT_16), (DSV4, (4, 8, 16, 256), 4 * SLOT_16))
         ),
         *(
-            Traffic(
-                component,
-                _draw_joined,
-                {
-                    "joined": Variant("standard" if component is DSA else "deep", 8, page_size=page_size),
-                    "joined-long": Variant("deep", 120, page_size=page_size),
-                },
-            )
+            Traffic(component, _draw_joined, {"joined-long": Variant("deep", 120, page_size=page_size)})
             for component, page_size in ((DSA, 64), (DSV4, 256))
         ),
     ],

@@ -16,6 +16,7 @@ from kvconform.engine.component import State
 from kvconform.engine.errors import BrokenRuleError, Difference, UnsupportedError
 from kvconform.engine.values import Mapping, difference, within
 
+_TO_DEVICE, _TO_WINDOW = "translate_loc_to_hisparse_device", "translate_loc_from_full_to_swa"
 SEEN_BY_THE_POOL = {"pool_hisparse_mapping": "hisparse_mapping", "pool_swa_mapping": "swa_mapping"}
 """For each observation through the pool, the allocator's own observation that it must equal."""
 
@@ -50,6 +51,9 @@ def build(backend: Backend, config: Any) -> Any:
     """A backend that has no such pool, or whose allocator takes none, does not support the case."""
     if reason := backend.unsupported(config.kv_pool):
         raise UnsupportedError(reason)
+    for part in (config.kv_pool, *config.kv_pool.parts()):
+        if lacking := [name for name in (_TO_DEVICE, _TO_WINDOW) if (part.component, name) in backend.left_out]:
+            raise UnsupportedError(f"backend {backend.name} leaves out {lacking[0]} of {part.component}")
     pool = backend.create(config.kv_pool)
     try:
         allocator = backend.create(config, kvcache=pool)
@@ -66,9 +70,9 @@ def observe(allocator: Any, config: Any, device: torch.device) -> State:
     """Has the pool translate every key of each mapping, and then -1."""
     pool = allocator.get_kvcache()
     device_pool = getattr(pool, "c4_kv_pool", pool)
-    lookups = [(device_pool, "translate_loc_to_hisparse_device", allocator.full_to_hisparse_device_index_mapping)]
+    lookups = [(device_pool, _TO_DEVICE, allocator.full_to_hisparse_device_index_mapping)]
     if not isinstance(config, HiSparseConfig):
-        lookups.append((pool, "translate_loc_from_full_to_swa", allocator.full_to_swa_index_mapping))
+        lookups.append((pool, _TO_WINDOW, allocator.full_to_swa_index_mapping))
     state = {}
     for name, (owner, method, mapping) in zip(SEEN_BY_THE_POOL, lookups, strict=False):
         keys = torch.tensor([*range(len(mapping) - 1), -1], device=device)

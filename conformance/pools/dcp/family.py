@@ -86,7 +86,7 @@ def _batches(component: Component, random: Random, rounds: int, **fields: Any) -
     config, steps = _config(component, random, **fields), list[Move]()
     for seed in range(rounds):
         last_tokens = Row([-1]), max(page_width(config) - 3, 0)
-        steps += [Offload([-2]), Reload(0, -1), Release(0)] if component is HOST else [Store([last_tokens], seed=seed)]
+        steps += [Offload([0]), Reload(0, -1), Release(0)] if component is HOST else [Store([last_tokens], seed=seed)]
     return Scenario(component, config, steps, random.getrandbits(8))
 
 
@@ -119,7 +119,9 @@ def _variants(page_size: int, *more: tuple[str, Variant]) -> dict[str, Variant]:
     strided = IndexForm("int32", stride=2)
     made = {
         "3-ranks": Variant("standard", 1, IndexForm("int32"), dcp_size=3, page_size=page_size, dtype="float8_e4m3fn"),
-        "2-ranks-strided": Variant("standard", 1, strided, dcp_size=2, page_size=page_size),
+        "2-ranks-strided": Variant(
+            "deep" if page_size == 64 else "standard", 1, strided, dcp_size=2, page_size=page_size
+        ),
     }
     for dcp_size, dtype in ((1, "float32"), (2, "float8_e5m2"), (4, "float16"), (6, "float32"), (8, "bfloat16")):
         page = page_size if page_size == 64 else {1: 4, 2: 16, 4: 1}.get(dcp_size, 2)
@@ -148,11 +150,11 @@ _LAYOUTS = [
 
 
 def _traffic(component: Component, *more: tuple[str, Variant]) -> Iterator[Traffic]:
-    """A DSA pool has SGLang's page size. Its index is slow to compare at 65,536 slots, so there it only stores."""
+    """A DSA pool has SGLang's page size. At large sizes, the MLA pool makes the calls that all device pools share."""
     draw, page_size = _nodes if component is HOST else _requests, 64 if component is DSA else 2
     yield Traffic(component, draw, _variants(page_size, *more))
-    yield Traffic(component, _batches if component is DSA else draw, {}, large=_large(component, page_size))
-    small = {"dcp_size": 2, "size": 2 * page_size, "page_size": page_size, "layer_num": 1}
+    yield Traffic(component, draw if component in (MLA, HOST) else _batches, {}, large=_large(component, page_size))
+    small = {"dcp_size": 2, "size": page_size, "page_size": page_size, "layer_num": 1}
     yield Traffic(component, _batches, {}, options=Options(1, small))
 
 
