@@ -18,6 +18,7 @@ NEVER_WAITS = {
     "allocator.mamba": ("alloc", "free", "alloc_group_begin", "alloc_group_end"),
     "pool.req_to_token": _TABLE,
     "pool.hybrid_req_to_token": _TABLE,
+    "pool.decode_req_to_token": ("alloc", "write", "write_at"),
     "pool.mha": _ROWS,
     "pool.mla": _ROWS,
     "pool.mla_indexed": (*_ROWS, "set_index_k_buffer"),

@@ -7,8 +7,8 @@ from typing import Any
 from kvconform.contract import Backend, allocators, caches, compressor, lifecycle, pools, tiers
 from kvconform.contract.allocators import hisparse, mamba, unified
 from kvconform.contract.configs import Config
-from kvconform.contract.lifecycle import session, speculative
-from kvconform.contract.pools import dcp, dsa, dsv4, host, hybrid_table, mla_indexed, swa
+from kvconform.contract.lifecycle import session, speculative, transfer
+from kvconform.contract.pools import dcp, decode_table, dsa, dsv4, host, hybrid_table, mla_indexed, swa
 from kvconform.contract.tiers import stores
 from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.scenario import Scenario
@@ -34,6 +34,8 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "lifecycle": (lifecycle.Lifecycle,),
     "lifecycle.session": (session.SessionLifecycle,),
     "lifecycle.host_pool": (lifecycle.Lifecycle,),
+    "lifecycle.transfer": (transfer.TransferEnd,),
+    "pool.decode_req_to_token": (decode_table.DecodeReqToTokenPool,),
     "pool.req_to_token": (pools.ReqToTokenPool,),
     "pool.hybrid_req_to_token": (hybrid_table.HybridReqToTokenPool,),
     "pool.mha": (pools.MhaPool,),
