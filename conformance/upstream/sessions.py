@@ -40,6 +40,11 @@ def _resume(at: Moment) -> tuple[int, int] | None:
     return length, at.state["computed"][turn["session"]]
 
 
+def _needs_a_tracked_state(at: Moment) -> bool:
+    parks = at.named("finish_turn", "retract_turn") and at.config.mamba_track_interval
+    return bool(at.config.mamba_size and at.config.speculative and (parks or _resume(at)))
+
+
 def _rewinds_past_its_state(at: Moment) -> bool:
     resume = _resume(at) if at.config.mamba_size and not at.config.speculative else None
     return resume is not None and resume[0] != resume[1]
@@ -72,9 +77,12 @@ DEFECTS = [
         "With speculation, a turn goes on from the Mamba state that the last verify step left, at whatever depth.",
         ("0.5.19", "0.5.23"),
         _SESSION,
-        ["session.resume"],
-        "a turn of a speculative stack with Mamba states finds a parked row",
-        lambda at: at.config.mamba_size and at.config.speculative and _resume(at),
+        ["session.resume", "session.state", "session.finish", "session.retract"],
+        "a turn of a speculative stack with Mamba states finds a parked row, or parks one with a tracked state",
+        _needs_a_tracked_state,
+        config_instead=lambda config: (
+            msgspec.structs.replace(config, speculative=False) if config.mamba_size else config
+        ),
     ),
     Defect(
         "session-rewinds-past-its-state",

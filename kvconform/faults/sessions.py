@@ -47,8 +47,14 @@ def _refusal_ends_the_flight(call: Call, turn: Any) -> None:
 
 
 def _frees_at_once(call: Call) -> None:
-    if (session := call.subject._sessions.get(call[0])) and session.turn and session.turn.prefix_indices is not None:
-        call.subject.abort_turn(session.turn, call.subject.tree_cache)
+    if (session := call.subject._sessions.get(call[0])) and session.turn and (kv := session.turn.kv).kv_allocated_len:
+        call.subject.tree_cache.free_kv_row(kv, [(kv.cache_protected_len, kv.kv_allocated_len)])
+
+
+def _parks_first(call: Call) -> None:
+    if call[0].prefix_indices is not None:
+        call.subject.retract_turn(*call.args)
+        _session(call).admitted = False
 
 
 def _stays_in_flight(call: Call) -> None:
@@ -113,7 +119,9 @@ FAULTS = [
     near("story/a-retracted", against("session.retract", _SESSION, "A retraction frees the row.",
         retract_turn=lambda call: call.subject._discard(call[0]))),
     near(_ABORT, against("session.abort", _SESSION, "An abort parks the row.",
-        _discard=lambda call: call.subject._park(call[0]) if hasattr(call[0], "session_id") else call())),
+        abort_turn=first(_parks_first))),
+    near("story/after-a-verify", against("session.state", _SESSION, "A turn goes on from the running state.",
+        _load_state=skipped)),
     near("story/a-close", against("session.close", _SESSION, "A close that has waited never comes.",
         reap_sessions=skipped)),
     alone("session.held", _SESSION, "A partly filled page counts by its tokens.",
@@ -157,9 +165,9 @@ FAULTS = [
         session_held_tokens=_counts_lent_rows),
     _in(_WINDOW, "held-window-ignores-slide", "The held window slots include those that have slid out.",
         session_held_swa_tokens=lambda call: call.subject.session_held_tokens()),
-    _in("story/a-retracted", "session-chunk-restarts", "A turn's chunk does not become the next prefix.",
+    _in("sweep/", "session-chunk-restarts", "A turn's chunk does not become the next prefix.",
         maybe_cache_unfinished_req=lambda call: None if call.kwargs.get("chunked") else call()),
-    _in("defect/session-re", "rewind-keeps-state", "A turn resumes a row whose Mamba state has seen other tokens.",
+    _in("defect/session-rewinds", "rewind-keeps-state", "A turn resumes a row whose Mamba state has seen other tokens.",
         _start_of=lambda call: _ignores_the_depth(call) or 0),
     _in("story/on-ascend", "resume-inside-a-page", "A turn resumes inside a page where only whole pages may be reused.",
         new=configured(resume_at_page_edge=False)),

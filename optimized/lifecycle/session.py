@@ -1,6 +1,6 @@
 """Streaming sessions. Parking and resuming move records on the host, and the accounts are running totals.
 
-A resume copies the row once, and launches nothing else unless it has whole pages to free.
+A resume copies the row once, and launches nothing else unless it has whole pages to free or a tracked state to load.
 """
 
 from array import array
@@ -39,6 +39,7 @@ class SessionLifecycle(Lifecycle):
     def __init__(self, config: SessionConfig, create: Callable[..., Any], kvcache: Any = None, **_: Any) -> None:
         super().__init__(config, create, kvcache)
         self._config, self._page_mask = config, -config.page_size
+        self._uses_tracked_states = config.speculative and config.mamba_size is not None
         self._sessions: dict[str, Conversation] = {}
         self._parked: dict[str, ParkedRow] = {}
         self._num_closing = self._held = self._held_in_window = 0
@@ -82,6 +83,8 @@ class SessionLifecycle(Lifecycle):
         if start := self._start_of(req):
             req.kv, req.last_node, req.lock, _ = self._unpark(req.session_id)
             self._cut(req.kv, start)
+            if self._uses_tracked_states:
+                self._load_state(req.kv)
             req.fill_len = req.kv.kv_allocated_len
             prefix = req.prefix_indices = self._computed(req)
         else:
@@ -163,6 +166,10 @@ class SessionLifecycle(Lifecycle):
         slots: Tensor = self.tree_cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx, : req.fill_len].long()
         return slots
 
+    def _load_state(self, kv: Any) -> None:
+        source = kv.mamba_ping_pong_track_buffer.narrow(0, kv.mamba_last_track_idx, 1)
+        self.tree_cache.req_to_token_pool.mamba_pool.copy_from(source, kv.mamba_pool_idx.view(1))
+
     def _cut(self, kv: ReqKv, end: int) -> None:
         if end < kv.kv_allocated_len:
             end &= self._page_mask if end < kv.swa_evicted_seqlen else -1
@@ -172,10 +179,11 @@ class SessionLifecycle(Lifecycle):
         kv.kv_committed_len = kv.kv_allocated_len
 
     def _park(self, req: Turn) -> None:
-        kv = req.kv
-        row = ParkedRow(kv, req.last_node, req.lock, 0 if self._config.speculative else kv.kv_committed_len)
+        kv, state_len = req.kv, req.kv.kv_committed_len
         self._cut(kv, allocation.num_tokens_of(req))
-        self._parked[req.session_id] = row
+        if self._uses_tracked_states and (state_len := _keep_one_tracked_state(kv)):
+            self._cut(kv, state_len)
+        self._parked[req.session_id] = ParkedRow(kv, req.last_node, req.lock, state_len)
         self._count(kv, 1)
         req.kv, req.extend_refused = ReqKv(), False
         req.last_node = req.lock = req.prefix_indices = None
@@ -201,6 +209,16 @@ class SessionLifecycle(Lifecycle):
         if not self._config.has_checkpoints():
             kv.kv_committed_len = kv.kv_allocated_len
         release.release_kv_cache(req, self.tree_cache, is_insert=False)
+
+
+def _keep_one_tracked_state(kv: ReqKv) -> int:
+    """Makes the deepest tracked state within the row the latest, and gives its depth, or 0 if there is none."""
+    depths = kv.mamba_last_track_seqlen, kv.mamba_prev_track_seqlen
+    depth = next((each for each in depths if each and each <= kv.kv_allocated_len), 0) if depths[0] else 0
+    if depth and depth != depths[0]:
+        kv.mamba_next_track_idx, kv.mamba_last_track_idx = kv.mamba_last_track_idx, kv.mamba_next_track_idx
+    kv.mamba_last_track_seqlen, kv.mamba_prev_track_seqlen = depth or None, None
+    return depth
 
 
 CLASSES = {SessionConfig.component: SessionLifecycle}

@@ -49,6 +49,9 @@ class SessionComponent(LifecycleComponent):
         return SessionInvariants(config)
 
     def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
+        hands_over = isinstance(operation, op.Admit | op.Finish | op.Retract)
+        if hands_over and config.speculative and config.mamba_track_interval and observation in ("tracking", "misread"):
+            return rules.STATE
         return rules.HELD if observation == "held" else super().blame(config, operation, observation, index)
 
 

@@ -20,7 +20,8 @@ from kvconform.engine.scenario import Case, Level, Move, Plan, Scenario
 
 _WINDOW = {"page_size": 4, "window": True}
 _MAMBA = {"page_size": 1, "mamba_size": 9}
-_TRACKING = {"page_size": 4, "mamba_size": 16, "enable_mamba_extra_buffer": True}
+_BUFFER = {"page_size": 1, "mamba_size": 16, "enable_mamba_extra_buffer": True}
+_TRACKING = _BUFFER | {"mamba_chunk_size": 2, "mamba_track_interval": 2}
 STACKS: dict[str, dict[str, Any]] = {
     "token": {"page_size": 1},
     "paged": {"page_size": 4},
@@ -36,7 +37,10 @@ STACKS: dict[str, dict[str, Any]] = {
     "mamba-speculative": _MAMBA | {"speculative": True},
     "mamba-chunk": _MAMBA | {"page_size": 4, "cache": "chunk"},
     "mamba-tracking": _TRACKING,
-    "mamba-lazy-tracking": _TRACKING | {"enable_mamba_extra_buffer_lazy": True, "cache": "chunk"},
+    "mamba-tracking-speculative": _TRACKING | {"speculative": True},
+    "mamba-tracking-paged": _TRACKING | {"page_size": 4, "mamba_track_interval": 4, "speculative": True},
+    "mamba-lazy-tracking": _TRACKING | {"enable_mamba_extra_buffer_lazy": True},
+    "mamba-lazy-chunk": _BUFFER | {"enable_mamba_extra_buffer_lazy": True, "cache": "chunk"},
 }
 
 
@@ -120,7 +124,7 @@ def _sweeps() -> Iterator[Case]:
 
     The deep level has them all on each stack. The standard level has each once, on stacks that take turns.
     """
-    yield _sweep("every-interruption", "standard", [STACKS[each] for each in ("swa-speculative", "paged", "mamba")])
+    yield _sweep("every-interruption", "standard", [STACKS[each] for each in _IN_TURN])
     for name, fields in STACKS.items():
         yield _sweep(f"every-interruption-{name}", "deep", [fields])
 
@@ -144,6 +148,7 @@ def _sweep(name: str, level: Level, stacks: list[dict[str, Any]]) -> Case:
     )
 
 
+_IN_TURN = ("swa-speculative", "paged", "mamba-tracking", "token", "page-edge", "mamba-tracking-speculative", "swa")
 _EVERY = {"hardware": 1, "emulated": 19, "interpreted": 80}
 _VARIANTS = {name: Variant("deep", 400, **fields) for name, fields in STACKS.items()}
 _FOLLOW_THE_PROFILE = set(SessionConfig.__struct_fields__).intersection(VALUES) - {"checkpoint_rule", "node_free_rule"}

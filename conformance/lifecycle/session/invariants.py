@@ -82,6 +82,8 @@ class SessionInvariants(LifecycleInvariants):
             end = len(tokens)
             if before["requests"][name].get("swa_evicted", 0) > end:
                 end -= end % self._config.page_size
+            if self._config.speculative and (tracked := after.get("tracking", {}).get(row_name(session))):
+                end = min(end, tracked["seqlen"] or end)
             expect(rule, "parked row", before["rows"][name]["slots"][:end], is_parked)
             if isinstance(operation, op.Finish):
                 self._clients[session].history = tokens

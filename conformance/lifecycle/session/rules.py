@@ -20,6 +20,10 @@ FINISH = Rule(
     "session.finish",
     "A finished turn's row is parked with its lock and its states. The whole pages after the turn's end are freed.",
 )
+STATE = Rule(
+    "session.state",
+    "With speculation, a parked Mamba row ends at its latest tracked state, and the next turn starts from a copy of it.",
+)
 RETRACT = Rule("session.retract", "A retraction parks the row, and the turn stays in flight.")
 ABORT = Rule(
     "session.abort",

@@ -45,15 +45,15 @@ class SessionServer(Server):
         """Surrounds a call that parks a turn's row.
 
         An overlapping scheduler has launched one more step by then. With speculation that step has a slot for the last
-        token, and computes it without a commit.
+        token, and computes it, but neither commits it nor tracks its state.
         """
         req, kv = self.request(name), self.request(name).kv
         has_row, committed = kv.req_pool_idx is not None, kv.kv_committed_len
         tokens = [*req.origin_input_ids, *req.output_ids[:finished_len]]
         if has_row and committed < num_tokens(req) <= kv.kv_allocated_len:
-            kv.kv_committed_len = num_tokens(req)
+            kv.kv_committed_len, tracks, self.tracks = num_tokens(req), self.tracks, False
             self.compute({name: committed})
-            kv.kv_committed_len = committed
+            kv.kv_committed_len, self.tracks = committed, tracks
         yield
         del self.live[name]
         if has_row:

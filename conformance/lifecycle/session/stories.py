@@ -164,6 +164,21 @@ def _other_stacks() -> Iterator[Case]:
         mamba_size=6,
         enable_mamba_extra_buffer=True,
     )
+    yield story(
+        "after-a-verify-step-a-turn-resumes-from-a-tracked-state",
+        *prefilled([1], 2),
+        step(SpecDecode(["a"], [4], [[3, 4, 5]]), [2, 3, 4]),
+        step(SpecDecode(["a"], [8], [[6, 7, 8, 9]]), [5, 6, 7, 8]),
+        step(op.Finish("a", 5), held=held(1, 4, states=3), available_size=28),
+        step(op.NewTurn("s", [20]), [*span(1, 6), 20], "b"),
+        step(op.Admit("b"), [1, 2, 3, 4], misread={}),
+        page_size=1,
+        speculative=True,
+        mamba_size=6,
+        enable_mamba_extra_buffer=True,
+        mamba_chunk_size=4,
+        mamba_track_interval=4,
+    )
 
 
 def _illegal() -> Iterator[Case]:

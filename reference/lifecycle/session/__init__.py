@@ -29,8 +29,8 @@ class Session:
     """The latest admission lent the turn a parked row."""
     parked: Req | None = None
     """A stand-in request that holds the parked row, with its lock and its states."""
-    state_len: int = 0
-    """How many tokens had been computed when the row was parked. Its Mamba state has seen them all."""
+    state_len: int | None = None
+    """The depth of the Mamba state from which the parked row can go on, if it has such a state."""
 
 
 class SessionLifecycle(lifecycle.Lifecycle):
@@ -97,6 +97,8 @@ class SessionLifecycle(lifecycle.Lifecycle):
             _hand_over(session.parked, req)
             session.parked = None
             self._rewind(req.kv, length)
+            if self._resumes_from_a_tracked_state(req.kv):
+                self._load_tracked_state(req.kv)
             slots = row_of(req.kv, tree_cache.req_to_token_pool)
             req.prefix_indices, req.fill_len = slots.clone(), length
         session.turn_has_run, session.turn_has_resumed = True, length > 0
@@ -194,8 +196,7 @@ class SessionLifecycle(lifecycle.Lifecycle):
             length = page_align_floor(length, self.config.page_size)
         if length < kv.cache_protected_len:  # The turn would write to the tree's slots.
             return 0
-        # A state cannot be rewound, and a verify step leaves it wherever its drafts were accepted.
-        if kv.mamba_pool_idx is not None and (length != session.state_len or self.config.speculative):
+        if kv.mamba_pool_idx is not None and length != session.state_len:  # A state cannot be rewound.
             return 0
         return length
 
@@ -210,9 +211,38 @@ class SessionLifecycle(lifecycle.Lifecycle):
     def _park(self, session: Session, req: Turn) -> None:
         session.state_len = req.kv.kv_committed_len
         self._rewind(req.kv, len(req.origin_input_ids) + len(req.output_ids))
+        if self._resumes_from_a_tracked_state(req.kv):
+            session.state_len = self._end_at_tracked_state(req.kv)
         session.parked = Req([])
         _hand_over(req, session.parked)
         req.prefix_indices, req.extend_refused = None, False
+
+    def _resumes_from_a_tracked_state(self, kv: ReqKv) -> bool:
+        """A verify step leaves the running state wherever its drafts were accepted, and not where the turn ends."""
+        return kv.mamba_pool_idx is not None and self.config.speculative
+
+    def _end_at_tracked_state(self, kv: ReqKv) -> int | None:
+        """Cuts the row at the latest state that was tracked within it, if there is one, and gives that depth.
+
+        Rules: session.state.
+        """
+        latest, previous = kv.mamba_last_track_seqlen, kv.mamba_prev_track_seqlen
+        if latest is not None and latest > kv.kv_allocated_len:
+            latest = None
+            if previous is not None and previous <= kv.kv_allocated_len:
+                latest = previous
+                kv.mamba_last_track_idx, kv.mamba_next_track_idx = kv.mamba_next_track_idx, kv.mamba_last_track_idx
+        kv.mamba_last_track_seqlen, kv.mamba_prev_track_seqlen = latest, None
+        if latest is not None:
+            self._rewind(kv, latest)
+        return latest
+
+    def _load_tracked_state(self, kv: ReqKv) -> None:
+        """Makes the latest tracked state the running one. Rules: session.state."""
+        assert kv.mamba_pool_idx is not None
+        assert kv.mamba_ping_pong_track_buffer is not None
+        tracked = kv.mamba_ping_pong_track_buffer[kv.mamba_last_track_idx]
+        self.tree_cache.req_to_token_pool.mamba_pool.copy_from(tracked.reshape(1), kv.mamba_pool_idx.reshape(1))
 
     def _free_parked_row(self, session: Session) -> None:
         if session.parked is not None:

@@ -58,8 +58,6 @@ class SessionLifecycle(lifecycle.Lifecycle):
     def __init__(
         self, sglang: Installation, module: Any, config: SessionConfig, create: Callable[..., Any], kvcache: Any = None
     ) -> None:
-        if config.speculative and config.enable_mamba_extra_buffer:
-            raise UnsupportedError("with speculation, SGLang may resume a session from a state that it has tracked")
         if config.resume_at_page_edge and not hasattr(module, "is_npu"):
             raise UnsupportedError("this SGLang's sessions have no branch that resumes at a page edge")
         super().__init__(sglang, sglang.find("mem_cache.common"), config, create, kvcache)
@@ -118,7 +116,9 @@ class SessionLifecycle(lifecycle.Lifecycle):
     def admit(self, request: Request, tree_cache: Any) -> Any:
         """SGLang asks for the device to choose where a turn resumes. Both branches run on any device."""
         has_branch = hasattr(self._module, "is_npu")
-        with mock.patch.object(self._module, "is_npu", return_value=self._at_page_edge) if has_branch else nullcontext():
+        with (
+            mock.patch.object(self._module, "is_npu", return_value=self._at_page_edge) if has_branch else nullcontext()
+        ):
             slots = super().admit(request, tree_cache)
         self._has_run.add(real(request))
         return slots
