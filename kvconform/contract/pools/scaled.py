@@ -10,7 +10,7 @@ from kvconform.contract.configs import MhaConfig, MlaConfig
 from kvconform.contract.pools import BufferInfos, Layer, Scale, TransferCounter
 
 KvFormat = Literal["mxfp8", "fp4_mx_block16", "fp4_e4m3_block16", "nvfp4", "nvfp4_native"]
-"""The values of SGLang's `--kv-cache-dtype`. "nvfp4_native" is "nvfp4" with its scales in the order that SM100 reads."""
+"""The values of SGLang's `--kv-cache-dtype`. "nvfp4_native" is "nvfp4" with its scales in the order of SM100."""
 KV_FORMATS: tuple[KvFormat, ...] = get_args(KvFormat)
 
 RowDtype = Literal["bfloat16", "float16"]

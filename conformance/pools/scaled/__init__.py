@@ -1,0 +1,1 @@
+"""The block-scaled pools: mxfp8 and the fp4 formats."""
