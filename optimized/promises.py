@@ -19,6 +19,7 @@ NEVER_WAITS = {
     "pool.req_to_token": _TABLE,
     "pool.hybrid_req_to_token": _TABLE,
     "pool.decode_req_to_token": ("alloc", "write", "write_at"),
+    "pool.hybrid_linear": _ROWS,
     "pool.mha": _ROWS,
     "pool.mla": _ROWS,
     "pool.mla_indexed": (*_ROWS, "set_index_k_buffer"),

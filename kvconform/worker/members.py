@@ -8,7 +8,7 @@ from kvconform.contract import Backend, allocators, caches, compressor, lifecycl
 from kvconform.contract.allocators import hisparse, mamba, unified
 from kvconform.contract.configs import Config
 from kvconform.contract.lifecycle import session, speculative, transfer
-from kvconform.contract.pools import dcp, decode_table, dsa, dsv4, host, hybrid_table, mla_indexed, swa
+from kvconform.contract.pools import dcp, decode_table, dsa, dsv4, host, hybrid_linear, hybrid_table, mla_indexed, swa
 from kvconform.contract.tiers import stores
 from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.scenario import Scenario
@@ -38,6 +38,7 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "pool.decode_req_to_token": (decode_table.DecodeReqToTokenPool,),
     "pool.req_to_token": (pools.ReqToTokenPool,),
     "pool.hybrid_req_to_token": (hybrid_table.HybridReqToTokenPool,),
+    "pool.hybrid_linear": (hybrid_linear.HybridLinearPool,),
     "pool.mha": (pools.MhaPool,),
     "pool.mla": (pools.MlaPool,),
     "pool.mla_indexed": (mla_indexed.MlaIndexedPool,),
