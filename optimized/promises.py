@@ -26,6 +26,8 @@ NEVER_WAITS = {
     "pool.dcp_mha": (*_ROWS, "get_dcp_lens"),
     "pool.dcp_mla": (*_ROWS, "get_dcp_lens", "owned_write_rows"),
     "pool.dcp_dsa": (*_ROWS, "get_dcp_lens", "owned_write_rows"),
+    "pool.scaled_mha": (*_ROWS, "set_quantized_kv_buffer"),
+    "pool.scaled_mla": _ROWS,
     "pool.swa": (*_ROWS, *_MAP),
     "compressor.decode_plan": ("plan", "copy_"),
     "compressor.prefill_plan": ("plan_on_device", "copy_"),
