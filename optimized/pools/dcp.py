@@ -125,7 +125,13 @@ class DcpDsaPool(DcpMlaPool):
     def __init__(self, config: DcpDsaConfig, kernels: Kernels, device: torch.device) -> None:
         super().__init__(config, kernels, device)
         size = self._num_all_slots - self.page_size
-        index = Dsv4IndexConfig(size=size, page_size=self.page_size, layer_num=self.layer_num, debug=config.debug)
+        index = Dsv4IndexConfig(
+            size=size,
+            page_size=self.page_size,
+            layer_num=self.layer_num,
+            fp8_dtype=config.fp8_dtype,
+            debug=config.debug,
+        )
         self._index = IndexPool(index, kernels, device)
 
     def get_index_k_with_scale_buffer(self, layer_id: int) -> Tensor:

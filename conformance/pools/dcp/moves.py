@@ -67,7 +67,7 @@ class Store(Move, frozen=True):
         nope, rope = torch.split(rows[0], [config.kv_lora_rank, config.qk_rope_head_dim], dim=-1)
         session.call(op.SetParts(layer, slots, record(nope, self.memory), record(rope, self.memory)))
         if isinstance(config, DcpDsaConfig) and real:
-            keys = pattern(f"{self.seed} index", torch.float8_e4m3fn, (len(real), 128))
+            keys = pattern(f"{self.seed} index", getattr(torch, config.fp8_dtype), (len(real), 128))
             scales = torch.tensor(real, dtype=torch.float32) + self.seed
             session.call(op.SetIndex(layer, real, TensorRecord.of(keys), TensorRecord.of(scales)))
 

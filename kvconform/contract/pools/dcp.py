@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kvconform.contract.configs import MhaConfig, MlaConfig, PagedConfig
+from kvconform.contract.configs import E4M3_NAMES, MhaConfig, MlaConfig, PagedConfig
 from kvconform.contract.pools import Layer, Scale
 from kvconform.contract.pools.dsa import IndexPool
 from kvconform.contract.pools.host import HostMlaConfig, HostPool
@@ -48,9 +48,12 @@ class DcpDsaConfig(MlaConfig, frozen=True, kw_only=True):
     page_size: int = 64
     dcp_size: int
     dcp_rank: int = 0
+    fp8_dtype: str = "float8_e4m3fn"
+    """The format of the index keys: "float8_e4m3fn" or "float8_e4m3fnuz"."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._one_of(E4M3_NAMES, "fp8_dtype")
         _check_rank(self)
 
 

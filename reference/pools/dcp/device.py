@@ -124,7 +124,10 @@ class DcpDsaPool(DcpMlaPool):
     def __init__(self, config: DcpDsaConfig) -> None:
         super().__init__(config)
         size = self._num_all_slots - self.page_size
-        self._index = IndexPool(Dsv4IndexConfig(size=size, page_size=self.page_size, layer_num=self.layer_num))
+        index = Dsv4IndexConfig(
+            size=size, page_size=self.page_size, layer_num=self.layer_num, fp8_dtype=config.fp8_dtype
+        )
+        self._index = IndexPool(index)
 
     def get_index_k_with_scale_buffer(self, layer_id: int) -> Tensor:
         """Gives a view of one layer's index pages. Rules: dcp.index, pool.layer-wait."""
