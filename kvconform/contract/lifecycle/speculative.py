@@ -13,7 +13,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from kvconform.contract.configs import Config, _check_page_size
+from kvconform.contract.configs import Config
 
 
 class SpeculativeConfig(Config, frozen=True, kw_only=True):
@@ -34,7 +34,8 @@ class SpeculativeConfig(Config, frozen=True, kw_only=True):
     debug: bool = False
 
     def __post_init__(self) -> None:
-        _check_page_size(self.page_size)
+        if self.page_size < 1 or self.page_size.bit_count() != 1:
+            raise ValueError(f"page_size must be a power of two, not {self.page_size}")
         self._at_least(self.page_size, "size")
         self._at_least(1, "max_requests", "max_context_len")
         if self.widths not in ("server", "int32", "int64"):

@@ -1,0 +1,1 @@
+"""The cases of speculative decoding's index functions."""
