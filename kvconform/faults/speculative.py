@@ -57,6 +57,11 @@ def _reads_the_table(call: Call) -> None:
     call[3].get_kvcache().move_kv_cache(cells[accept_index >= 0], batch.out_cache_loc[accept_index[accept_index >= 0]])
 
 
+def _keeps_the_holes(call: Call) -> None:
+    indices = call[0].flatten()
+    call[2].copy_(torch.where(indices >= 0, call[1][indices], call[2]))
+
+
 def _over_reads(call: Call) -> None:
     indices, batch_size = call[1], len(call[1])
     call(call[0], indices.as_strided((batch_size, len(call[0].out_cache_loc) // batch_size), indices.stride()))
@@ -80,8 +85,8 @@ _OF_RULES = [
         kernel__read_branches=_changes(6, lambda _: 1)),
     against("speculative.tail-copy", _NAME, "The whole page is copied, and not only the prefix's part of it.",
         duplicate_prefix_tail_to_draft_branches=lambda call: call(*call.args[:3], call[3] * 0 + call[6])),
-    against("speculative.sources", _NAME, "An accept index of -1 is taken for index 0.",
-        kernel__pack_accepted=_changes(0, lambda indices: indices.clamp(min=0))),
+    against("speculative.sources", _NAME, "An accept index of -1 leaves a hole in the sources.",
+        fill_accept_out_cache_loc_func=_keeps_the_holes),
     against("speculative.targets", _NAME, "The rest of the output is zeroed.",
         fill_front_out_cache_loc_func=lambda call: call(call[0], call[1], call[2].zero_())),
     against("speculative.move", _NAME, "Targets and sources are swapped.",

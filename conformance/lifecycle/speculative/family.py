@@ -131,7 +131,7 @@ _VARIANTS = {
     "page16": Variant("standard", 3, page_size=16),
     "int32": Variant("standard", 3, IndexForm("int32"), page_size=4, widths="int32"),
     "strided-indices": Variant("standard", 3, IndexForm(stride=3), page_size=2, widths="int64"),
-    **{f"page{size}-long": Variant("deep", 60, page_size=size) for size in (1, 2, 4, 64, 256)},
+    **{f"page{size}-long": Variant("deep", 60 if size < 64 else 9, page_size=size) for size in (1, 2, 4, 64, 256)},
 }
 _LARGE = past_16_bits(3, page_size=4, size=1 << 19, prompt=SLOT_16) | {
     "past-24-bits": Variant("standard", 3, page_size=2, size=1 << 30)

@@ -157,8 +157,14 @@ class PrepareDraft(_Call, frozen=True):
     def run(self, subject: Stage, context: Context) -> Value:
         rows, seq_lens = self.lengths(context, "req_pool_indices", "seq_lens")
         _check_size(len(rows) * self.topk * max(self.num_steps, context.config.page_size))
+        page_size, runs = context.config.page_size, []
+        for row, seq_len in zip(self.req_pool_indices, self.seq_lens, strict=False):
+            tail = seq_len % page_size
+            span = tail + self.num_steps
+            runs.append((row, seq_len - tail, seq_len - tail + (self.topk - 1) * (span + -span % page_size) + span))
+        subject.reserved(runs)
         slots = subject.functions.prepare_draft_cache_locs(
-            subject.pool, rows, subject.req_to_token, seq_lens, self.topk, self.num_steps, context.config.page_size
+            subject.pool, rows, subject.req_to_token, seq_lens, self.topk, self.num_steps, page_size
         )
         return {"out_cache_loc": self.result(context, slots), **subject.pool.settle(rules.TAIL_COPY)}
 
@@ -176,10 +182,14 @@ class CopyTails(_Call, frozen=True):
     def run(self, subject: Stage, context: Context) -> Value:
         if not all(0 <= row < len(subject.req_to_token) for row in self.req_pool_indices):
             raise IllegalCallError("a row is outside the table")
+        page_size = context.config.page_size
+        _check_size(len(self.req_pool_indices) * self.topk * page_size)
+        requests = zip(self.req_pool_indices, self.prefix_base, self.num_new_pages, strict=False)
+        subject.reserved([(row, base, base + self.topk * count * page_size) for row, base, count in requests])
         rows = subject.req_to_token[context.integers("req_pool_indices", self.req_pool_indices)]
         bases, lengths, num_pages = self.lengths(context, "prefix_base", "last_page", "num_new_pages")
         subject.functions.duplicate_prefix_tail_to_draft_branches(
-            subject.pool, rows, bases, lengths, num_pages, self.topk, context.config.page_size
+            subject.pool, rows, bases, lengths, num_pages, self.topk, page_size
         )
         return subject.pool.settle(self.rule)
 
@@ -214,6 +224,7 @@ class MoveAccepted(_Accepting, frozen=True):
     """The rows that have gone to new requests since the verify step, and so no longer name the windows."""
 
     def run(self, subject: Stage, context: Context) -> Value:
+        self._check_windows(subject)
         rows, seq_lens = self.lengths(context, "req_pool_indices", "seq_lens")
         table = SimpleNamespace(req_to_token=subject.req_to_token)
         batch = SimpleNamespace(
@@ -222,6 +233,17 @@ class MoveAccepted(_Accepting, frozen=True):
         (num_correct,) = self.counts(context, "num_correct_drafts")
         subject.functions.move_accept_tokens_to_target_kvcache(batch, self.matrix(context), num_correct, subject.pool)
         return subject.pool.settle(self.rule)
+
+    def _check_windows(self, stage: Stage) -> None:
+        """A move may take its targets from the rows or from the windows, so a scenario must keep those the same."""
+        if len(self.req_pool_indices) != len(self.seq_lens):
+            raise BadInputError("req_pool_indices and seq_lens differ in length")
+        stage.check_distinct(self.out_cache_loc)
+        width, rest = divmod(len(self.out_cache_loc), len(self.seq_lens) or 1)
+        requests = enumerate(zip(self.req_pool_indices, self.seq_lens, strict=True))
+        runs = {at: (row, start, start + width) for at, (row, start) in requests if row not in self.reused_rows}
+        if not rest and stage.reserved([*runs.values()]) != [self.out_cache_loc[at * width :][:width] for at in runs]:
+            raise BadInputError("out_cache_loc is not the slots that follow each request's prefix")
 
 
 class FillFronts(_Call, frozen=True):

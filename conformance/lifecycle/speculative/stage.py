@@ -7,8 +7,10 @@ from torch import Tensor
 
 from kvconform.contract.lifecycle.speculative import SpeculativeConfig, SpeculativeIndices
 from kvconform.contract.rules import Rule
-from kvconform.engine.errors import BrokenRuleError, Difference
+from kvconform.engine.errors import BadInputError, BrokenRuleError, Difference
 from kvconform.engine.values import Indices, Value
+
+INDEX_DTYPES = {torch.int32, torch.int64}
 
 
 class TokenPool:
@@ -63,9 +65,6 @@ class TokenPool:
         return pairs
 
 
-INDEX_DTYPES = {torch.int32, torch.int64}
-
-
 class Stage:
     """The functions under test, with a table and a pool of the suite's own."""
 
@@ -74,3 +73,28 @@ class Stage:
         self.cells = torch.zeros(config.max_requests + 2, config.max_context_len, dtype=torch.int32, device=device)
         """The table and one more row, in which a write past the table's end shows."""
         self.req_to_token = self.cells[:-1]
+        self._config = config
+
+    def reserved(self, runs: list[tuple[int, int, int]]) -> list[list[int]] | None:
+        """Gives the slots of each `(row, start, end)`, or None if one is outside the table. The functions refuse that.
+
+        They cannot tell whether cells were reserved. So this refuses the scenario unless an allocator could have
+        filled the runs: with slots of the pool that are distinct, and in whole pages.
+        """
+        table, page_size = self.req_to_token.cpu(), self._config.page_size
+        if not all(0 <= row < len(table) and 0 <= start <= end <= table.shape[1] for row, start, end in runs):
+            return None
+        found = [table[row, start:end].tolist() for row, start, end in runs]
+        for (row, start, _), slots in zip(runs, found, strict=True):
+            for at, slot in enumerate(slots):
+                offset = (start + at) % page_size
+                if slot % page_size != offset or (at and offset and slot != slots[at - 1] + 1):
+                    raise BadInputError(f"position {start + at} of row {row} is not in a reserved page")
+        self.check_distinct([slot for slots in found for slot in slots])
+        return found
+
+    def check_distinct(self, slots: list[int]) -> None:
+        """Refuses the scenario unless these are distinct slots of the pool, outside its padding page."""
+        first = self._config.page_size
+        if len(set(slots)) < len(slots) or not all(first <= slot < first + self._config.size for slot in slots):
+            raise BadInputError("the batch's slots are not distinct slots of the pool")

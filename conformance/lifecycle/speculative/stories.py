@@ -47,6 +47,12 @@ def stories() -> Iterator[Case]:
         level="standard",
     )
     yield standard.story(
+        "only-the-prefix-is-copied",
+        step(op.CopyTails([3], [0], [2], [1], 2), {"targets": [8, 9], "sources": [20, 21]}),
+        step(op.CopyTails([3], [0], [2], [1], 1), {"targets": [], "sources": []}),
+        level="standard",
+    )
+    yield standard.story(
         "a-reserve-may-be-empty-or-leave-slots-over",
         step(op.Reserve([1, 3], [4, 12], [4, 12], [])),
         step(op.Reserve([1, 3], [4, 12], [4, 12], [50])),
@@ -56,10 +62,10 @@ def stories() -> Iterator[Case]:
     )
     yield standard.story(
         "no-draft-or-every-draft-is-accepted",
-        step(op.MoveAccepted([[0, -1], [4, -1]], _WINDOWS, [0, 0], [3, 1], [3, 0]), {"targets": [], "sources": []}),
-        step(op.MoveAccepted([[0, 1, 2, 3], [4, 5, 6, 7]], _WINDOWS, [3, 3], [3, 1], [3, 0]), kv={}),
         step(op.FillAccepted([[-1, -1], [-1, -1]], _WINDOWS), [UNSET] * 4),
         step(op.FillAccepted([[0, -1], [-1, 7]], _WINDOWS), [23, 43, UNSET, UNSET]),
+        step(op.MoveAccepted([[0, -1], [4, -1]], _WINDOWS, [0, 0], [3, 1], [3, 0]), {"targets": [], "sources": []}),
+        step(op.MoveAccepted([[0, 1, 2, 3], [4, 5, 6, 7]], _WINDOWS, [3, 3], [3, 1], [3, 0]), kv={}),
         level="standard",
     )
     yield standard.story(
@@ -122,4 +128,4 @@ def illegal() -> Iterator[Case]:
             *(op.FilterFinished([4, 5], [0, 0], [2, 0]), op.FilterFinished([4, 5], [1, 0], [1, 0])),
         ],
     }
-    yield from _EXAMPLES.each_illegal(wrong)
+    yield from _EXAMPLES.but(opening=[_TWO_ROWS]).each_illegal(wrong)
