@@ -1,6 +1,6 @@
-"""The known defects of SGLang in the depth of a Mamba state."""
+"""The known defects of SGLang in the depth of a Mamba state, and in the pool of a model with linear layers."""
 
-from kvconform.conformance.upstream.defect import LAST, Defect, Moment, turned_away, with_arguments
+from kvconform.conformance.upstream.defect import FIRST, LAST, Defect, Moment, turned_away, with_arguments
 
 
 def _stripped_length(at: Moment) -> int | None:
@@ -65,5 +65,23 @@ DEFECTS = [
         "a request that tracks states is extended from inside a page",
         _extends_from_inside_a_page,
         turned_away,
+    ),
+    Defect(
+        "hybrid-mla-read-does-not-wait",
+        "The hybrid pool's `get_mla_kv_buffer` reads a layer without waiting for its load from the host.",
+        (FIRST, "0.5.21"),
+        ["pool.hybrid_linear"],
+        ["linear-pool.layer-wait"],
+        "MLA rows are read in parts while a transfer counter is set",
+        lambda at: at.named("layer_waits_of_parts"),
+    ),
+    Defect(
+        "empty-state-is-a-buffer",
+        "A model with no temporal state has buffers of no bytes listed for a transfer.",
+        (FIRST, "0.5.18"),
+        ["pool.hybrid_linear"],
+        ["linear-pool.state-infos"],
+        "the state buffers are listed, and the temporal state has no elements",
+        lambda at: at.named("get_state_buf_infos") and 0 in at.config.temporal_shape,
     ),
 ]

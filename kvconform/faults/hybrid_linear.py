@@ -25,8 +25,8 @@ FAULTS = [
     against("linear-pool.backup", _POOL, "A restore leaves the KV rows out.", full_kv_pool__load_cpu_copy=skipped),
     against("linear-pool.state-infos", _POOL, "A state buffer's item is the whole buffer.",
         get_state_buf_infos=gives(lambda infos: (*infos[:2], infos[1]))),
-    kind("backup-omits-the-state", _POOL, "A CPU copy has the KV rows, and not the states.",
-        get_cpu_copy=gives(lambda snapshot: replace(snapshot, num_states=None))),
+    near("/traffic/", kind("backup-omits-the-state", _POOL, "A CPU copy has the KV rows, and not the states.",
+        get_cpu_copy=gives(lambda snapshot: replace(snapshot, num_states=None)))),
     near("/mla", kind("mla-layer-not-mapped", _POOL, "A write in parts always reaches the first full-attention layer.",
         set_mla_kv_buffer=_writes_the_first_layer)),
 ]

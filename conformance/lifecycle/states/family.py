@@ -1,16 +1,21 @@
 """Stacks that track Mamba states. A few conversations share prefixes and branch, on too few slots and states."""
 
+import math
+from collections.abc import Iterator
+from itertools import combinations
 from random import Random
 from typing import Any
 
 from kvconform.conformance.kit import Family, Traffic, Variant
 from kvconform.conformance.lifecycle import moves
+from kvconform.conformance.lifecycle import operations as op
 from kvconform.conformance.lifecycle.components import LIFECYCLE
 from kvconform.conformance.lifecycle.states import stories
+from kvconform.conformance.lifecycle.stories import EXAMPLES, span
 from kvconform.contract.caches.configs import EVICTION_POLICIES
 from kvconform.contract.lifecycle import LifecycleConfig
 from kvconform.engine.component import Component
-from kvconform.engine.scenario import Level, Move, Scenario
+from kvconform.engine.scenario import Call, Case, Level, Move, Scenario
 from kvconform.scheduling.scheduler import Policy
 
 _LAZY = {"enable_mamba_extra_buffer_lazy": True}
@@ -67,7 +72,7 @@ def _draw(
 
     steps: list[Any] = [arrival(), arrival()]
     for _ in range(num_ticks):
-        budget, drafts, cut = random.randint(grid, 6 * grid), random.randint(0, grid), page_size**cuts_at_pages
+        budget, drafts, cut = random.randint(grid, 6 * grid), random.randint(0, grid), page_size if cuts_at_pages else 1
         steps.append(moves.Tick(Policy(budget, drafts, back_up=random.random() < 0.5, cut=cut)))
         chances: dict[float, Move] = {
             0.5: arrival(),
@@ -78,6 +83,20 @@ def _draw(
     return Scenario(component, config, [*steps, moves.Drain()])
 
 
+def _sweeps() -> Iterator[Case]:
+    """Every prompt of up to two grids and a token, cut into two chunks at every place."""
+    for page_size, chunk in ((1, 3), (2, 4), (4, 2), (4, 6)):
+        steps: list[Call] = []
+        for first, length in combinations(range(2 * math.lcm(page_size, chunk) + 2), 2):
+            name = f"{first} of {length}"
+            steps += [Call(op.NewRequest(span(1, length), name), name=name), Call(op.Admit(name))]
+            if first:
+                steps += [Call(op.Extend([name], [first], [None])), Call(op.CacheUnfinished(name, chunked=True))]
+            steps += [Call(op.Extend([name], [length], [None])), Call(op.Release(name))]
+        fields = stories.TRACKING | {"size": 64, "page_size": page_size, "mamba_chunk_size": chunk}
+        yield EXAMPLES.sweep(f"states-every-cut-page{page_size}-chunk{chunk}", *steps, level="deep", **fields)
+
+
 _VARIANTS = {f"states-{name}": Variant(level, 10, **fields) for name, (level, fields) in _STACKS.items()}
 _VARIANTS |= {f"states-{name}-long": Variant("deep", 120, **fields) for name, (_, fields) in _STACKS.items()}
-FAMILY = Family([], [stories.cases], [Traffic(LIFECYCLE, _draw, _VARIANTS, kind="scheduler")])
+FAMILY = Family([], [stories.cases, _sweeps], [Traffic(LIFECYCLE, _draw, _VARIANTS, kind="scheduler")])

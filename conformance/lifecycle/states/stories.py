@@ -86,6 +86,18 @@ def _extend_stories() -> Iterator[Case]:
         **TRACKING,
     )
     yield story(
+        "each-request-of-a-batch-has-its-own-depth",
+        *admitted("a", span(1, 9)),
+        *admitted("b", span(11, 13)),
+        *admitted("c", span(21, 25)),
+        step(op.Extend(["a", "b", "c"], [9, 3, 5], [None] * 3), depths_of_wrong_states=[]),
+        step(op.Release("a"), evictable_size=8),
+        step(op.Release("b"), evictable_size=8),
+        step(op.Release("c"), evictable_size=12),
+        max_requests=3,
+        **TRACKING | {"mamba_size": 9},
+    )
+    yield story(
         "a-page-of-two-chunks-has-one-depth",
         *prefilled("a", span(1, 7), tracking=_tracked(4, 0, 1)),
         step(op.Release("a"), tree=[_node(0, 4, 7, 2)]),
@@ -158,14 +170,14 @@ def _decode_stories() -> Iterator[Case]:
         step(op.Release("a"), tree=[_node(0, 4, 11, 3)], mamba_available_size=7),
         **_LAZY,
     )
-    for rule, cached, depth in (("in_place", 1, 8), ("evict", 0, 8)):
+    for rule, cached in (("in_place", 1), ("evict", 0)):
         yield story(
             f"lazy-{rule.replace('_', '-')}",
             *prefilled("b", span(21, 24)),
             step(op.Release("b")),
             *prefilled("a", span(1, 7), 8, mamba_available_size=0),
             *_decodes(9, 9, mamba_evictable_size=cached),
-            step(op.Release("a"), evictable_size=4 * cached + depth),
+            step(op.Release("a"), evictable_size=4 * cached + 8),
             lazy_rule=rule,
             **_LAZY | {"mamba_size": 3},
         )
@@ -187,7 +199,7 @@ def _decode_stories() -> Iterator[Case]:
             finish_rule=rule,
             **TRACKING,
         )
-    for rule, first_slot in (("previous", 8), ("previous_or_prefix", 4)):
+    for rule, survivor in (("previous", _node(0, 8, 11, 6)), ("previous_or_prefix", _node(0, 4, 7, 2))):
         yield story(
             f"a-short-request-under-{rule.replace('_', '-')}",
             *prefilled("b", span(1, 4)),
@@ -197,7 +209,7 @@ def _decode_stories() -> Iterator[Case]:
             step(op.Release("c")),
             step(op.Extend(["a"], [5], [None])),
             step(op.Release("a")),
-            step(op.MakeRoom(28), tree=[_node(0, first_slot, first_slot + 3, {4: 2, 8: 6}[first_slot])]),
+            step(op.MakeRoom(28), tree=[survivor]),
             finish_rule=rule,
             **TRACKING,
         )

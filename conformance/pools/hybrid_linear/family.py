@@ -85,6 +85,12 @@ class Inspect(Move, frozen=True):
             session.call(probe)
 
 
+class AwaitParts(Move, frozen=True):
+    def play(self, session: Session) -> None:
+        if session.config.use_mla:
+            session.call(op.PartsWait(_layer_id(session.config, -1)))
+
+
 def _draw(component: Component, random: Random, length: int, page_size: int, **fields: Any) -> Scenario:
     """The first layer of a stage is linear, so that no full-attention layer has its id for its number."""
     start = random.choice([0, 5])
@@ -121,7 +127,7 @@ def _draw(component: Component, random: Random, length: int, page_size: int, **f
     ]
     drawn = [kinds[at % len(kinds)]() for at in range(length)]
     random.shuffle(drawn)
-    return Scenario(component, config, [*drawn, Inspect()], random.randrange(1000))
+    return Scenario(component, config, [*drawn, Inspect(), AwaitParts()], random.randrange(1000))
 
 
 _CONFIG = HybridLinearConfig(

@@ -139,6 +139,22 @@ class LayerWaits(queries.LayerWaits, frozen=True):
     rule = rules.LAYER_WAIT
 
 
+class PartsWait(Operation, frozen=True):
+    """Calls `get_mla_kv_buffer` with a transfer counter in place, and gives the layers that it waited for."""
+
+    op, rule, returns = "layer_waits_of_parts", rules.LAYER_WAIT, True
+    layer_id: Int
+
+    def run(self, subject: HybridLinearPool, context: Context) -> Value:
+        waits: set[int] = set()
+        subject.register_layer_transfer_counter(SimpleNamespace(wait_until=waits.add))
+        try:
+            subject.get_mla_kv_buffer(SimpleNamespace(layer_id=self.layer_id), context.slots("loc", [1]))
+        finally:
+            subject.register_layer_transfer_counter(None)
+        return sorted(waits)
+
+
 def _of_the_inner_pool(context: Context) -> Any:
     """The context for an operation of the plain pools, which reads its sizes from their config."""
     return SimpleNamespace(config=context.config.full(), slots=context.slots)
@@ -156,5 +172,5 @@ def _by_number(pool: HybridLinearPool, config: HybridLinearConfig) -> Any:
 
 ALL: list[type[Operation]] = [
     *(SetKv, SetParts, GetParts, Read, MoveSlots, Backup, Restore),
-    *(BufferInfos, ReadPage, StateInfos, queries.SizeBytes, LayerWaits),
+    *(BufferInfos, ReadPage, StateInfos, queries.SizeBytes, LayerWaits, PartsWait),
 ]

@@ -86,7 +86,9 @@ class Tracker:
 
     def check_donation(self, req: Any, tree_cache: Any) -> None:
         """Some releases let a lazy request that finds no slot give up the lock on its own cached state."""
-        is_short = req.kv.mamba_last_track_seqlen and not tree_cache.mamba_allocator.available_size()
+        depth = req.kv.mamba_last_track_seqlen
+        donates = depth and (self._config.state_rule != "one_per_path" or depth == req.mamba_branching_seqlen)
+        is_short = donates and not tree_cache.mamba_allocator.available_size()
         may_unlock = self._config.enable_mamba_extra_buffer_lazy and hasattr(tree_cache, "unlock")
         if may_unlock and is_short and req.kv.cache_protected_len:
             raise UnsupportedError("with no free slot, this SGLang's lazy tracking may unlock the request's state")

@@ -49,7 +49,8 @@ def _obstacle(sglang: Installation) -> str | None:
 
 def _left_out(sglang: Installation) -> tuple[str, ...]:
     """The Ascend pools have known defects in these calls. The cases of `pool.mha` and `pool.mla` show them."""
-    return ("move_kv_cache", "set_mla_kv_buffer", "get_mla_kv_buffer") if sglang.device.type == "npu" else ()
+    broken = ("move_kv_cache", "set_mla_kv_buffer", "get_mla_kv_buffer", "layer_waits_of_parts")
+    return broken if sglang.device.type == "npu" else ()
 
 
 _MEMBERS = ("move_kv_cache", "get_cpu_copy", "load_cpu_copy", "get_state_buf_infos", "set_mla_kv_buffer")
