@@ -1,5 +1,7 @@
 """The calls that never wait for the device, by their names in a trace. The conformance run holds them to that."""
 
+from kvconform.contract.lifecycle.speculative import SpeculativeIndices
+
 _ALLOCATE = ("alloc", "alloc_extend", "alloc_decode", "alloc_extend_swa_tail", "alloc_logical_only", "clear")
 _FREE_SEGMENTS = ("free_segment", "free_segments")
 _MAP = ("translate_loc_from_full_to_swa", "set_full_to_swa_mapping", "clear_full_to_swa_mapping")
@@ -32,6 +34,7 @@ NEVER_WAITS = {
     "compressor.decode_plan": ("plan", "copy_"),
     "compressor.prefill_plan": ("plan_on_device", "copy_"),
     "compressor.step": ("plan_decode", "plan_on_device", "compress"),
+    "speculative.indices": tuple(name for name in vars(SpeculativeIndices) if not name.startswith("_")),
     "cache.radix": _LOOK_UP,
     "cache.swa_radix": _LOOK_UP,
     "cache.mamba_radix": _LOOK_UP,
