@@ -71,6 +71,9 @@ FAULTS = [
     near("3-ranks", kind("dcp-cast-forgets-owner", _MLA, "The store that casts to fp8 keeps the tokens of all ranks.",
         set_mla_kv_buffer=lambda call: call() if call[2].dtype == call.subject.dtype
         else _stores_at(lambda slots, span, _: slots // span)(call))),
+    near("a-batch-of", kind("dcp-bulk-store-forgets-owner", _MLA, "The store for 768 or more tokens keeps all of them.",
+        set_mla_kv_buffer=lambda call: call() if len(call[1]) < 768
+        else _stores_at(lambda slots, span, _: slots // span)(call))),
     kind("dcp-mask-ignored", _MHA, "The store takes `dcp_kv_mask`, and ignores it.",
         set_kv_buffer=lambda call: call(dcp_kv_mask=None)),
     kind("dcp-index-one-page-short", _DSA, "The index has a padding page of rows, and not a widened one.",

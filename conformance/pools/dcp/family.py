@@ -114,6 +114,14 @@ def _sweeps() -> Iterator[Case]:
         yield examples.sweep(f"ranges-{name}", Do(op.Lens(lens, starts)), Do(op.Lens(lens)), level=level)
 
 
+def _long_requests() -> Iterator[Case]:
+    """Ports have another kernel for a large batch, and cut a long CPU copy into chunks, such as SGLang's 8,192."""
+    fields: dict[str, Any] = {"dcp_size": 3, "page_size": 128, "layer_num": 1, "kv_lora_rank": 4, "qk_rope_head_dim": 4}
+    examples = Examples(MLA, _config(MLA, Random(0), **fields), fill=0)
+    yield examples.sweep("a-batch-of-1025", Store([(Row([4, 0, 2], spare=127), 0)]))
+    yield examples.sweep("a-backup-of-25000", Retract(Row([*range(66)], 344)), Resume(-1), level="deep", size=128 * 70)
+
+
 def _variants(page_size: int, *more: tuple[str, Variant]) -> dict[str, Variant]:
     """With three ranks, neither a shift nor a mask can stand in for a division."""
     strided = IndexForm("int32", stride=2)
@@ -160,6 +168,6 @@ def _traffic(component: Component, *more: tuple[str, Variant]) -> Iterator[Traff
 
 FAMILY = Family(
     [MHA, MLA, DSA, HOST],
-    [stories.cases, stories.illegal, _sweeps],
+    [stories.cases, stories.illegal, _sweeps, _long_requests],
     [*_traffic(MHA, _MINUS_1), *_traffic(MLA, _EIGHT, _MINUS_1), *_traffic(DSA), *_traffic(HOST, *_LAYOUTS)],
 )
