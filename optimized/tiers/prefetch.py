@@ -111,6 +111,8 @@ class Prefetcher(StorageTier):
         for at in range(0, fetch.found, BATCH_PAGES):
             job = self._background.submit("reads", partial(fetch.chain.read, fetch.pages[: fetch.found], at))
             self._queues["reads"].put(job, partial(self._progressed, fetch, job))
+        if len(self.host_pool_group.pools) > 1:  # SGLang's entry for the side pools, which sidecars leave empty.
+            self._queues["reads"].put(None, lambda: None)
         return self._queues["reads"].put(
             None, partial(self._leave_queue, fetch, None if self._all_ranks else self._commit)
         )

@@ -138,11 +138,18 @@ class Prefetching(StorageTier):
             self._prefetch_rule.after_lookup(self, prefetch, self.agree("found", prefetch.lookup.result()))
 
     def start_reads(self, prefetch: Prefetch, length: int) -> None:
-        """Starts a job for each 128 pages, and queues a last entry that marks their end. Rules: tiers.background."""
+        """Starts a job for each 128 pages, and queues a last entry that marks their end.
+
+        With sidecars one more entry comes before that, in which SGLang reports the pools that have slots of their own.
+
+        Rules: tiers.background.
+        """
         step = PAGES_PER_READ * self.page_size
         for start in range(0, length, step):
             job = self._background.submit("reads", partial(self._read, prefetch, start, min(start + step, length)))
             self.queues["reads"].append(Entry(partial(self._handle_read, prefetch, job), [job]))
+        if len(self.host_pool_group.entries) > 1:
+            self.queues["reads"].append(Entry(lambda: None))
         self.queues["reads"].append(Entry(partial(self._handle_end_of_reads, prefetch)))
 
     def _handle_read(self, prefetch: Prefetch, job: Job[int]) -> None:

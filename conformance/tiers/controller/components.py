@@ -16,8 +16,6 @@ from kvconform.engine.component import Component, Invariants, Operation, State
 from kvconform.engine.errors import expect
 from kvconform.engine.values import Value
 
-_RULES = {"misread": rules.SIDES_TRAVEL, "stored": rules.SIDES_STORED, "storage_checksum": rules.SIDES_STORED}
-
 
 class _Held(NamedTuple):
     tokens: list[int]
@@ -60,7 +58,8 @@ class ControllerInvariants:
             case op.Fetch(tokens) if result is not None:
                 self._fetched(name, tokens, result)
         expect(rules.SIDES_TRAVEL, "what does not read back", {}, after["misread"])
-        expect(rules.SIDES_STORED, "stored", dict(Counter(pool for pool, _ in self._is_whole)), after["stored"])
+        stored = sorted(f"{pool} {key[:8]}" for pool, key in self._is_whole)
+        expect(rules.SIDES_STORED, "stored_keys", stored, after["stored_keys"])
         expect(rules.SIDES_ALL_OR_NOTHING, "slots with two owners", [], after["shared_slots"])
         for tier in ("device", "host"):
             expect(rules.SIDES_ALL_OR_NOTHING, f"{tier}_available", self._room(tier), after[f"{tier}_available"])
@@ -137,6 +136,7 @@ class ControllerComponent(Component):
             "device_available": {name: subject.controller.allocators[name].available_size() for name in subject.marks},
             "host_available": {name: subject.group.get_pool(name).available_size() for name in subject.marks},
             "stored": dict(Counter(pool_of(scope) for (scope, _), _ in pages)),
+            "stored_keys": sorted(f"{pool_of(scope)} {key[:8]}" for (scope, key), _ in pages),
             "storage_checksum": zlib.crc32(b"".join(key.encode() + page for (_, key), page in pages)),
         }
 
@@ -144,7 +144,9 @@ class ControllerComponent(Component):
         return ControllerInvariants(config)
 
     def blame(self, config: Any, operation: Operation, observation: str, index: tuple[int, ...]) -> Rule:
-        return operation.rule if observation == "result" else _RULES.get(observation, rules.SIDES_ALL_OR_NOTHING)
+        if observation.startswith("stor"):
+            return rules.SIDES_STORED
+        return {"result": operation.rule, "misread": rules.SIDES_TRAVEL}.get(observation, rules.SIDES_ALL_OR_NOTHING)
 
 
 CONTROLLER = ControllerComponent(ControllerConfig, op.ALL)

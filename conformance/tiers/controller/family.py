@@ -282,7 +282,8 @@ def _state(session: Session) -> Hashable:
 _long = partial(Variant, "deep", 300)
 _VARIANTS = {
     "convolutions-only": Variant("standard", 12, stack="convolutions-only", page_size=1),
-    "window-and-states": Variant("standard", 30, stack="window-and-states", page_size=2),
+    "side-states": Variant("standard", 0, stack="side-states", page_size=2),
+    "window-and-states": Variant("standard", 24, stack="window-and-states", page_size=2),
     **{f"{stack}-long": _long(stack=stack, page_size=64 if stack == "index-keys" else 4) for stack in STACKS},
     "page-first-long": _long(stack="window-and-states", page_size=1, layout="page_first"),
 }
@@ -295,7 +296,7 @@ FAMILY = Family(
             _draw,
             _VARIANTS,
             Variant("standard", 0, stack="states", page_size=2),
-            options=Options(0, {"stack": "side-states"}, page_size=(1, 4)),
+            options=Options(0, {"stack": "window"}, page_size=(1, 4)),
         ),
         Traffic(CONTROLLER, _draw_large, {}, large=past_16_bits(0, page_size=256)),
     ],

@@ -36,7 +36,7 @@ from kvconform.engine.component import Component
 from kvconform.engine.scenario import Call, Case, Move, Scenario, Session, Step
 
 _draft = partial(PoolSpec, name="draft", indices_from_pool=KV)
-_DSA: dict[str, Any] = {"index_keys": "dsa", "kv_lora_rank": 8}
+_DSA: dict[str, Any] = {"kind": "dsa", "kv_lora_rank": 8}
 STACKS: dict[str, dict[str, Any]] = {
     "draft": {"sidecars": (_draft(),)},
     "deeper-draft": {"layer_num": 1, "sidecars": (_draft(kind="mla", dtype="bfloat16", layer_num=2, start_layer=4),)},
@@ -44,7 +44,7 @@ STACKS: dict[str, dict[str, Any]] = {
     "dsa-with-draft": _DSA | {"sidecars": (_draft(kind="dsa"),)},
     "dsa-skipping-layers": _DSA | {"layer_num": 4, "start_layer": 3, "skip_topk_layers": (True, False, True, False)},
     "dsa-packed": _DSA | {"packed": True, "dtype": "float8_e4m3fn", "kv_lora_rank": 512, "qk_rope_head_dim": 64},
-    "mla-indexed": {"index_keys": "mla_indexed", "kv_lora_rank": 12, "index_head_dim": 6, "start_layer": 2},
+    "mla-indexed": {"kind": "mla_indexed", "kv_lora_rank": 12, "index_head_dim": 6, "start_layer": 2},
 }
 """The config fields of some models. SGLang has its DSA pool only with pages of 64 slots."""
 
@@ -59,10 +59,10 @@ class _Story:
         self.page, self.tokens, self._num_pools = page, run(1001, 3 * page), len(config.pool_entries())
 
     def on_the_host(self) -> list[Call]:
-        """The prompt is on the host and in the store. Its device slots have been overwritten, and the next are new."""
+        """The prompt is on the host and in the store. The caller takes its device slots, so a load gets others."""
         length, slots = len(self.tokens), run(self.page, len(self.tokens))
         stored = [*put(self.tokens, self.page), poll(), poll(storage_pages=3 * self._num_pools), evict(length, length)]
-        return [*stored, Call(base.Alloc(length), slots), Call(Retract([7] * length, slots, slots), [7] * length)]
+        return [*stored, Call(base.Alloc(length), slots)]
 
     def in_the_store(self) -> list[Call]:
         return [*self.on_the_host(), Call(op.EvictHost(3 * self.page), 3 * self.page, {"tree": []})]
@@ -113,6 +113,7 @@ def _stories() -> Iterator[Case]:
     steps = [Call(base.Alloc(24), run(4, 24)), Call(Retract(tokens[:6], run(4, 6), run(16, 6)), tokens[:6])]
     steps += [Call(Retract(tokens, run(4, 9), run(16, 9)), None, {"host_available_size": 8})]
     yield story.tell("a-retracted-request-keeps-its-draft", *steps)
+    yield _Story("dsa", host_size=8, layer_num=1).tell("a-retracted-request-keeps-its-index-keys", *steps)
 
 
 class RetractOne(Move, frozen=True):
@@ -138,7 +139,8 @@ def _draw(component: Component, random: Random, length: int, stack: str, **field
     prompts, pools = traffic.Prompts(random, config), [entry.name for entry in config.pool_entries()]
     weights = prompts.calls() | prompts.mishaps() | {moves.Restart: 0.1}
     weights[lambda: moves.LosePage(random.randrange(99), random.random() < 0.3, random.choice(pools))] = 3
-    weights[lambda: RetractOne(random.randint(1, 2 * config.page_size + 1))] = 2
+    if config.page_size < 64:  # SGLang, which needs that size for DSA, retracts no DSA stack to the host.
+        weights[lambda: RetractOne(random.randint(1, 2 * config.page_size + 1))] = 2
     drawn: list[Step] = [
         msgspec.structs.replace(move, pool=random.choice(pools)) if isinstance(move, moves.Serve) else move
         for move in prompts.draw(weights, length)
@@ -177,7 +179,7 @@ _VARIANTS = {
     "first-release": _long(stack="dsa", page_size=4, host_blocks=24, **traffic.FIRST_RULES),
 }
 _LARGE = past_16_bits(0, page_size=16) | past_16_bits(0, "on-the-host", "deep", page_size=256, on_host=True)
-_CHOICES = only(SidecarTieredConfig, write_policy=POLICIES["write_policy"][::2], layout=("layer_first", "page_first"))
+_CHOICES = only(SidecarTieredConfig, write_policy=POLICIES["write_policy"][::2], layout=("layer_first", "page_first_direct"))
 FAMILY = Family(
     [SIDECARS],
     [_stories],

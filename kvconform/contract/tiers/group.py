@@ -14,6 +14,7 @@ from kvconform.contract.pools.dsa import DsaConfig
 from kvconform.contract.pools.host import HostConfig, HostMhaConfig, HostMlaConfig, HostPool, MhaLayout, MlaLayout
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
 from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
+from kvconform.contract.pools.scaled import ScaledMhaConfig, ScaledMlaConfig
 from kvconform.contract.tiers.stores import Scope
 
 KV, SWA, MAMBA = "kv", "swa", "mamba"
@@ -25,9 +26,21 @@ Slots = Mapping[str, Tensor]
 Buffers = list[list[Tensor]]
 """For each buffer and each layer, a uint8 view `[pages, bytes]` of device memory. It is empty if the layer has none."""
 
-PoolKind = Literal["mha", "mla", "dsa", "mla_indexed", "mamba"]
+PoolKind = Literal["mha", "mla", "dsa", "mla_indexed", "scaled_mha", "scaled_mla", "mamba"]
 _CONFIGS: dict[str, type[Config]] = {"mha": MhaConfig, "mla": MlaConfig, "dsa": DsaConfig}
-_CONFIGS |= {"mla_indexed": MlaIndexedConfig, "mamba": HybridReqToTokenConfig}
+_CONFIGS |= {"mla_indexed": MlaIndexedConfig, "scaled_mha": ScaledMhaConfig, "scaled_mla": ScaledMlaConfig}
+_CONFIGS |= {"mamba": HybridReqToTokenConfig}
+
+_BUFFERS: dict[str, dict[str, tuple[str, ...]]] = {
+    "dsa": {"indexer": ("get_index_k_with_scale_buffer",)},
+    "mla_indexed": {"": ("get_key_buffer", "get_value_buffer"), "indexer": ("get_index_k_buffer",)},
+    "scaled_mha": {"": ("k_buffer", "v_buffer"), "scales": ("k_scale_buffer", "v_scale_buffer")},
+    "scaled_mla": {"": ("kv_buffer",), "scales": ("kv_scale_buffer",)},
+}
+"""For each kind, the host pools that move by whole pages, each with the getters or attributes that have its buffers.
+
+The empty name is the pool's own. A kind that lacks it has plain rows, which go to a `pool.host_mha` or `pool.host_mla`.
+"""
 
 
 class PoolEntry(NamedTuple):
@@ -35,7 +48,7 @@ class PoolEntry(NamedTuple):
 
     name: str
     device_name: str
-    """The name of the device pool. One with index keys has two entries."""
+    """The name of the device pool. One with index keys or scales has two entries."""
     device: Config
     host: HostConfig | Callable[[Any], Buffers]
     """The config of a host pool of rows, or a function that finds the buffers in the device pool."""
@@ -80,7 +93,9 @@ class PoolSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     qk_rope_head_dim: int = 8
     packed: bool = False
     skip_topk_layers: tuple[bool, ...] = ()
+    fp8_dtype: str = "float8_e4m3fn"
     index_head_dim: int = 8
+    kv_format: str | None = None
     conv_shapes: tuple[tuple[int, ...], ...] = ((4,),)
     temporal_shape: tuple[int, ...] = (2,)
 
@@ -99,28 +114,21 @@ class PoolSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError(f"host_size {source.host_size} of {source.name} is not one or more pages of {page_size}")
         given = msgspec.structs.asdict(self) | {"size": source.size, "page_size": page_size}
         if self.kind == "mamba":
-            given |= {"size": 1, "max_context_len": 1, "mamba_size": source.size, "mamba_layer_ids": self.layer_ids()}
+            layers = tuple(range(self.start_layer, self.start_layer + self.layer_num))
+            given |= {"size": 1, "max_context_len": 1, "mamba_size": source.size, "mamba_layer_ids": layers}
         fields = {name: given[name] for name in config_type.__struct_fields__ if name in given}
         shape = " ".join(f"{name}={value}" for name, value in fields.items() if name not in ("size", "mamba_size"))
         device, prefix = config_type(**fields, debug=debug), "" if self.name == KV else f"{self.name}_"
 
-        def getters(*names: str) -> Callable[[Any], Buffers]:
-            return partial(_by_getters, names, self.layer_ids(), source.size // page_size + 1)
-
-        hosts: dict[str, HostConfig | Callable[[Any], Buffers]]
+        buffers = {prefix + name if name else self.name: each for name, each in _BUFFERS.get(self.kind, {}).items()}
+        hosts: dict[str, HostConfig | Callable[[Any], Buffers]] = {}
         if self.kind == "mamba":
-            hosts = {self.name: partial(_states, source.size + 1)}
-        elif self.kind == "mla_indexed":
-            hosts = {self.name: getters("get_key_buffer", "get_value_buffer")}
-            hosts[f"{prefix}indexer"] = getters("get_index_k_buffer")
-        else:
-            hosts = {self.name: _host_of_rows(device, source.host_size, layout)}
-            hosts |= {f"{prefix}indexer": getters("get_index_k_with_scale_buffer")} if self.kind == "dsa" else {}
+            hosts[self.name] = partial(_states, device)
+        elif self.name not in buffers:
+            hosts[self.name] = _host_of_rows(device, source.host_size, layout)
+        hosts |= {name: partial(_named_buffers, device, members) for name, members in buffers.items()}
         shared = source.host_size, page_size, source.name, source.trailing_pages, f"{self.kind} {shape} layout={layout}"
         return [PoolEntry(name, self.name, device, host, *shared) for name, host in hosts.items()]
-
-    def layer_ids(self) -> tuple[int, ...]:
-        return tuple(range(self.start_layer, self.start_layer + self.layer_num))
 
 
 def entries_of(specs: Sequence[PoolSpec], page_size: int, layout: str, debug: bool) -> list[PoolEntry]:
@@ -153,7 +161,7 @@ def entry_of_rows(name: str, host: HostConfig) -> PoolEntry:
 
 def entry_of_states(table: HybridReqToTokenConfig, host_size: int) -> PoolEntry:
     """Describes a host pool for the states of a hybrid request table."""
-    return PoolEntry(MAMBA, MAMBA, table, partial(_states, table.mamba_size + 1), host_size, 1, MAMBA, 1)
+    return PoolEntry(MAMBA, MAMBA, table, partial(_states, table), host_size, 1, MAMBA, 1)
 
 
 def parts_of(entries: Iterable[PoolEntry]) -> tuple[Config, ...]:
@@ -171,25 +179,36 @@ def _host_of_rows(device: Any, host_size: int, layout: Any) -> HostConfig:
     return (HostMhaConfig if is_mha else HostMlaConfig)(**fields, host_size=host_size, layout=layout)
 
 
-def _by_getters(names: Sequence[str], layer_ids: Sequence[int], num_pages: int, pool: Any) -> Buffers:
-    if missing := [name for name in names if not hasattr(pool, name)]:
-        raise IllegalCallError(f"the device pool is of another kind than the config says: it has no {missing[0]}")
-    if (found := (pool.start_layer, pool.layer_num)) != (due := (layer_ids[0], len(layer_ids))):
-        raise IllegalCallError(f"the device pool has start_layer and layer_num {found}, and the config {due}")
-    return [[_as_pages(getattr(pool, name)(layer_id), num_pages) for layer_id in layer_ids] for name in names]
+def _named_buffers(config: Any, members: Sequence[str], pool: Any) -> Buffers:
+    if missing := [name for name in members if not hasattr(pool, name)]:
+        raise IllegalCallError(f"the device pool is no {config.component}: it has no {missing[0]}")
+    for name in ("size", "page_size", "layer_num", "start_layer"):
+        if (found := getattr(pool, name)) != (due := getattr(config, name)):
+            raise IllegalCallError(f"the device pool has {name} {found}, and the config {due}")
+    num_pages, layer_ids = pool.size // pool.page_size + 1, range(pool.start_layer, pool.start_layer + pool.layer_num)
+
+    def layers(member: Any) -> list[Tensor]:
+        """A getter gives one page in each row. That of DSA's index keys may have a spare page at its end."""
+        return [member(layer_id)[:num_pages] for layer_id in layer_ids] if callable(member) else list(member)
+
+    return [[_as_pages(layer, num_pages) for layer in layers(getattr(pool, name))] for name in members]
 
 
-def _states(num_slots: int, table: Any) -> Buffers:
+def _states(config: Any, table: Any) -> Buffers:
     """A stored state is its temporal part and then each convolution's, as in SGLang."""
-    states = table.mamba_pool.mamba_cache
-    return [[_as_pages(layer, num_slots) for layer in tensor] for tensor in (states.temporal, *states.conv)]
+    if not hasattr(table, "mamba_pool"):
+        raise IllegalCallError("the pool of states must be a hybrid request table")
+    tensors = [table.mamba_pool.mamba_cache.temporal, *table.mamba_pool.mamba_cache.conv]
+    layers_and_slots = len(config.mamba_layer_ids), config.mamba_size + 1
+    due = [(*layers_and_slots, *shape) for shape in (config.temporal_shape, *config.conv_shapes)]
+    if (found := [tuple(tensor.shape) for tensor in tensors]) != due:
+        raise IllegalCallError(f"the table's states have the shapes {found}, and the config's {due}")
+    return [[_as_pages(layer, len(layer)) for layer in tensor] for tensor in tensors]
 
 
 def _as_pages(buffer: Tensor, num_pages: int) -> Tensor:
     if not buffer.numel():
         return buffer.new_empty((num_pages, 0), dtype=torch.uint8)
-    if len(buffer) != num_pages:
-        raise IllegalCallError(f"a buffer of the device pool has {len(buffer)} pages, and the config {num_pages}")
     return buffer.view(num_pages, -1).view(torch.uint8)
 
 

@@ -6,8 +6,8 @@ stands in for the transfer kernels. Work cannot be held in flight.
 
 import atexit
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Queue
 from types import SimpleNamespace
@@ -23,11 +23,13 @@ from kvconform.adapters.sglang.limits import is_sglangs
 from kvconform.adapters.sglang.part import Part, real
 from kvconform.adapters.sglang.pools.host import BACKUP, flat_page_obstacle, io_backend, transfer_obstacle
 from kvconform.contract.caches import InsertParams, NodeInfo, RadixKey
+from kvconform.contract.pools.host import HostConfig
 from kvconform.contract.tiers import InitLoadBackParams, Ranks, TieredNodeInfo
 from kvconform.contract.tiers.configs import TieredConfig
 from kvconform.contract.tiers.stores import PageStore, Scope
 from kvconform.engine.errors import UnsupportedError
 
+ASSEMBLER = "mem_cache.hybrid_cache.hybrid_pool_assembler"
 _STORAGE_QUEUES = {
     "hits": "prefetch_hit_queue",
     "reads": "ack_prefetch_queue",
@@ -64,7 +66,7 @@ def _no_threads() -> Any:
     return mock.patch("threading.Thread", thread)
 
 
-class _Storage:
+class Storage:
     """A store with the calls of SGLang's storage backends. Those are not told a page's namespace."""
 
     def __init__(self, store: PageStore, scope: Scope) -> None:
@@ -187,10 +189,8 @@ class TieredCache(Cache):
     def wait_for_transfers(self) -> None:
         controller = self._controller
         torch.get_device_module(torch.device(controller.device)).synchronize()
-        for loop, queue in _THREADS.items() if self.enable_storage else ():
-            jobs = getattr(controller, queue)
-            with mock.patch.object(jobs, "get", partial(_next_job, jobs)), suppress(_Idle):
-                getattr(controller, loop)()
+        if self.enable_storage:
+            run_storage_threads(controller)
 
     def describe_nodes(self) -> list[NodeInfo]:
         return [node for node in super().describe_nodes() if node.slots]
@@ -212,66 +212,100 @@ def _copy_by_indexing(host: Any, names: Sequence[str]) -> None:
     host.backup_from_device_all_layer, host.load_to_device_per_layer = to_host, to_device
 
 
-def tiered(
-    sglang: Installation, cls: Any, config: TieredConfig, create: Callable[..., Any], **surroundings: Any
-) -> TieredCache:
+def check_surroundings(config: TieredConfig, surroundings: Mapping[str, Any]) -> None:
     if not {"ranks", "clock"} <= surroundings.keys():
         raise UnsupportedError("SGLang's tiers run only with the scenario's clock and other rank")
-    if sglang.device.type == "cpu" and config.layout != "layer_first":
-        raise UnsupportedError("the stand-in for SGLang's transfer kernels has the layout layer_first only")
     if config.separate_namespaces and config.storage and config.chain_rule == "namespace":
         raise UnsupportedError("this SGLang keeps namespaces apart by their digests, and has no scopes for them")
-    ranks, host_pool = surroundings["ranks"], real(create(host := config.host_pool()))
-    # The controller would catch the host pool's own refusal, and take it for a failed job.
+
+
+def check_host_pool(sglang: Installation, host_pool: Any, host: HostConfig, storage: bool) -> None:
+    """The controller would catch the host pool's own refusal, and take it for a failed job."""
     if sglang.device.type != "cpu" and is_sglangs(host_pool, BACKUP) and (reason := transfer_obstacle(sglang, host)):
         raise UnsupportedError(reason)
-    if config.storage and is_sglangs(host_pool, "get_data_page") and (reason := flat_page_obstacle(host)):
+    if storage and is_sglangs(host_pool, "get_data_page") and (reason := flat_page_obstacle(host)):
         raise UnsupportedError(reason)
-    if sglang.device.type == "cpu":
-        _copy_by_indexing(host_pool, ["k_buffer", "v_buffer"] if config.kv_lora_rank is None else ["kv_buffer"])
-        for name in _STREAM_USERS:  # They choose by how torch was built.
-            sglang.find(name).device_module = torch.cpu
+
+
+@contextmanager
+def building_controller(sglang: Installation, storage: Storage | None) -> Iterator[None]:
+    """A controller that is built in this block gets `storage` for its backend, is the only rank, and has no threads."""
+    for name in _STREAM_USERS if sglang.device.type == "cpu" else ():  # They choose by how torch was built.
+        sglang.find(name).device_module = torch.cpu
+    with (
+        mock.patch.object(sglang.find("mem_cache.storage:StorageBackendFactory"), "create_backend", return_value=storage),
+        _no_threads(),
+        sglang.find("runtime_context:get_parallel")().override(**_ONE_RANK),
+    ):
+        yield
+
+
+def run_storage_threads(controller: Any) -> None:
+    for loop, queue in _THREADS.items():
+        jobs = getattr(controller, queue)
+        with mock.patch.object(jobs, "get", partial(_next_job, jobs)), suppress(_Idle):
+            getattr(controller, loop)()
+
+
+def new_tree(
+    sglang: Installation, cls: Any, config: TieredConfig, allocator: Any, host_pool: Any, storage: Any, io: str
+) -> Any:
+    """Builds SGLang's tree over this host pool for the KV. SGLang adds the host pool of any index keys."""
     sglang.configure(
         **server_args(config),
         hicache_write_policy=config.write_policy,
         hicache_mem_layout=config.layout,
-        hicache_io_backend=io_backend(sglang, host),
+        hicache_io_backend=io,
         hicache_storage_backend="file" if config.storage else None,
         hicache_storage_backend_extra_config=json.dumps({"prefetch_threshold": config.prefetch_threshold}),
         hicache_storage_prefetch_policy=config.prefetch_policy,
     )
-    params = init_params(sglang, config, create(config.allocator(), kvcache=host_pool.device_pool), None)
-    tree = cls(params)
-    scope = Scope(surroundings.get("model", ""), config.page_layout(ranks.size), ranks.rank)
-    assembler = sglang.find("mem_cache.hybrid_cache.hybrid_pool_assembler")
-    factory = sglang.find("mem_cache.storage:StorageBackendFactory")
-    storage = _Storage(surroundings["store"], scope) if config.storage else None
+    tree = cls(params := init_params(sglang, config, allocator, None))
     with (
-        mock.patch.object(assembler, "build_kv_host_pool", return_value=host_pool),
-        mock.patch.object(factory, "create_backend", return_value=storage),
-        _no_threads(),
-        sglang.find("runtime_context:get_parallel")().override(**_ONE_RANK),
+        mock.patch.object(sglang.find(ASSEMBLER), "build_kv_host_pool", return_value=host_pool),
+        building_controller(sglang, storage),
     ):
         tree.init_hicache(sglang.find("runtime_context:get_server_args")(), params)
     atexit.unregister(tree.shutdown)
     if hasattr(tree, "_vote_prefetch_deadlines"):  # It reads the machine's clock.
         tree._vote_prefetch_deadlines = lambda: None
-    return TieredCache(sglang, tree, host_pool, ranks, surroundings["clock"])
+    return tree
 
 
-def _obstacle(sglang: Installation) -> str | None:
+def scope_of(config: TieredConfig, surroundings: Mapping[str, Any]) -> Scope:
+    ranks = surroundings["ranks"]
+    return Scope(surroundings.get("model", ""), config.page_layout(ranks.size), ranks.rank)
+
+
+def tiered(
+    sglang: Installation, cls: Any, config: TieredConfig, create: Callable[..., Any], **surroundings: Any
+) -> TieredCache:
+    check_surroundings(config, surroundings)
+    if sglang.device.type == "cpu" and config.layout != "layer_first":
+        raise UnsupportedError("the stand-in for SGLang's transfer kernels has the layout layer_first only")
+    host_pool = real(create(host := config.host_pool()))
+    check_host_pool(sglang, host_pool, host, config.storage)
+    if sglang.device.type == "cpu":
+        _copy_by_indexing(host_pool, ["k_buffer", "v_buffer"] if config.kv_lora_rank is None else ["kv_buffer"])
+    storage = Storage(surroundings["store"], scope_of(config, surroundings)) if config.storage else None
+    allocator = create(config.allocator(), kvcache=host_pool.device_pool)
+    tree = new_tree(sglang, cls, config, allocator, host_pool, storage, io_backend(sglang, host))
+    return TieredCache(sglang, tree, host_pool, surroundings["ranks"], surroundings["clock"])
+
+
+def tiers_obstacle(sglang: Installation) -> str | None:
     is_default = not sglang.has(TREE) or hasattr(sglang.find(TREE), "shutdown")
     return None if is_default else "before 0.5.19 a server's tiers are HiRadixCache, whose rules no profile has"
 
 
 _ONE_RANK = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1}
-_SCRIPTED = ("hold", "finish", "fail_job", "set_peer", "set_storage", "stress", "two_ranks", "skip_collective")
+SCRIPTED = ("hold", "finish", "fail_job", "set_peer", "set_storage", "stress", "two_ranks", "skip_collective")
 PARTS = {
     TieredConfig.component: Part(
         TREE,
         tiered,
-        obstacle=_obstacle,
-        left_out=lambda sglang: _SCRIPTED,
+        obstacle=tiers_obstacle,
+        left_out=lambda sglang: SCRIPTED,
         caveat=lambda sglang: (
             "its storage threads run in line, and on a CPU indexing stands in for its transfer kernels"
         ),
