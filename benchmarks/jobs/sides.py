@@ -60,9 +60,7 @@ def _round_trip(backend: Backend, pools: tuple[PoolSpec, ...]) -> Trial:
             group.get_pool(name).free(taken[0][name])
             controller.allocators[name].free(taken[1][name])
 
-    num_bytes = sum(
-        group.get_pool(entry.name).size_per_token * entry.host_size for entry in config.pool_entries()
-    )
+    num_bytes = sum(group.get_pool(entry.name).size_per_token * entry.host_size for entry in config.pool_entries())
     return Trial(call, content, restore, num_bytes=2 * num_bytes)
 
 

@@ -49,7 +49,9 @@ def _least_of_each_pools_longest(call: Call) -> Any:
 
 
 def _keeps_the_kvs_slots(owners: Callable[[Any], Any]) -> Hook:
-    return then(lambda call, moved: moved is None and KV in call[0] and owners(call.subject)[KV].alloc(len(call[0][KV])))
+    return then(
+        lambda call, moved: moved is None and KV in call[0] and owners(call.subject)[KV].alloc(len(call[0][KV]))
+    )
 
 
 def _under_the_first_keys(call: Call) -> Any:

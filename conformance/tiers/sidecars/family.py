@@ -179,7 +179,9 @@ _VARIANTS = {
     "first-release": _long(stack="dsa", page_size=4, host_blocks=24, **traffic.FIRST_RULES),
 }
 _LARGE = past_16_bits(0, page_size=16) | past_16_bits(0, "on-the-host", "deep", page_size=256, on_host=True)
-_CHOICES = only(SidecarTieredConfig, write_policy=POLICIES["write_policy"][::2], layout=("layer_first", "page_first_direct"))
+_CHOICES = only(
+    SidecarTieredConfig, write_policy=POLICIES["write_policy"][::2], layout=("layer_first", "page_first_direct")
+)
 FAMILY = Family(
     [SIDECARS],
     [_stories],

@@ -233,7 +233,9 @@ def building_controller(sglang: Installation, storage: Storage | None) -> Iterat
     for name in _STREAM_USERS if sglang.device.type == "cpu" else ():  # They choose by how torch was built.
         sglang.find(name).device_module = torch.cpu
     with (
-        mock.patch.object(sglang.find("mem_cache.storage:StorageBackendFactory"), "create_backend", return_value=storage),
+        mock.patch.object(
+            sglang.find("mem_cache.storage:StorageBackendFactory"), "create_backend", return_value=storage
+        ),
         _no_threads(),
         sglang.find("runtime_context:get_parallel")().override(**_ONE_RANK),
     ):

@@ -72,7 +72,9 @@ class Controller:
 
     def write_storage(self, host_indices: Slots, keys: Sequence[str]) -> None:
         transfers = self._transfers("host_indices", host_indices, keys)
-        self._controller.write_storage(host_indices[KV], [0] * len(host_indices[KV]), list(keys), None, transfers or None)
+        self._controller.write_storage(
+            host_indices[KV], [0] * len(host_indices[KV]), list(keys), None, transfers or None
+        )
         run_storage_threads(self._controller)
 
     def batch_exists(self, keys: Sequence[str]) -> Any:
@@ -85,7 +87,10 @@ class Controller:
 
     def read_storage(self, host_indices: Slots, keys: Sequence[str]) -> Any:
         controller, transfers = self._controller, self._transfers("host_indices", host_indices, keys)
-        kind, records = self._sglang.find(f"{_MODULE}:PrefetchOperation"), self._sglang.find("mem_cache.base_prefix_cache")
+        kind, records = (
+            self._sglang.find(f"{_MODULE}:PrefetchOperation"),
+            self._sglang.find("mem_cache.base_prefix_cache"),
+        )
         request = records.CacheRequestHandle("r", 0) if takes(kind, "handle") else "r"
         operation = kind(request, [0] * len(host_indices[KV]), pool_transfers=transfers or None)
         operation.hash_value, operation.host_indices = list(keys), host_indices[KV]

@@ -45,7 +45,9 @@ class SidecarCache(TieredCache):
 
     def retraction_restore(self, req: Req, backup: Any) -> None:
         self._retraction_call("retraction_restore", "restore_kv_cache")(request := _request(req), backup)
-        if hasattr(self.wrapped, "finish_restore_kv_cache"):  # From 1.0 on, the scheduler frees the backup in this call.
+        if hasattr(
+            self.wrapped, "finish_restore_kv_cache"
+        ):  # From 1.0 on, the scheduler frees the backup in this call.
             self.wrapped.finish_restore_kv_cache(request)
 
 
@@ -75,7 +77,9 @@ def with_sidecars(
         tree = new_tree(sglang, cls, config, allocator, host_pool, storage, io)
         with building_controller(sglang, storage):
             for draft in (real(devices[spec.name]) for spec in config.sidecars):
-                for spec, entry in zip(*sglang.find(_DRAFTS)(draft_device_pools=(draft,), tree_cache=tree), strict=True):
+                for spec, entry in zip(
+                    *sglang.find(_DRAFTS)(draft_device_pools=(draft,), tree_cache=tree), strict=True
+                ):
                     tree.register_sidecar_pool(spec, entry)
     tree.req_to_token_pool = surroundings.get("req_to_token_pool")
     cache = SidecarCache(sglang, tree, host_pool, surroundings["ranks"], surroundings["clock"])
