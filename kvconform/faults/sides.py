@@ -108,6 +108,8 @@ FAULTS = [
     near("skipping", kind("index-layers-miscounted", _SIDECARS,
         "A load takes the number of layers with index keys for the last layer that has some.",
         new=_in_pool("indexer", lambda pool: setattr(pool, "layer_num", sum(map(bool, pool._layer_links)))))),
+    near("mxfp8", kind("block-scales-stay-behind", _SIDECARS, "A load restores a scaled pool's values alone.",
+        new=_never("scales", _LOAD))),
     kind("draft-not-loaded", _SIDECARS, "A load restores the target's rows, and not the draft's.",
         new=_never("draft", _LOAD)),
     near("dsa-with-draft", kind("draft-index-keys-not-read", _SIDECARS,
@@ -136,7 +138,7 @@ FAULTS = [
     near("no-room", kind("refused-load-keeps-the-kv", _CONTROLLER,
         "A load for which a side pool has no room keeps the KV's device slots.",
         load=_keeps_the_kvs_slots(lambda controller: controller.allocators))),
-    near("shorter", kind("short-window-is-a-miss", _CONTROLLER, "A prefix that is shorter than a window is never a hit.",
+    near("shorter", kind("short-window-is-a-miss", _CONTROLLER, "A prefix shorter than a window is never a hit.",
         batch_exists=lambda call: 0 if SWA in call.subject.allocators and call() < 2 else call())),
 ]
 # fmt: on

@@ -14,6 +14,7 @@ from kvconform.contract.tiers.controller import ControllerConfig
 from kvconform.contract.tiers.group import PoolEntry
 from kvconform.engine.component import Component, Invariants, Operation, State
 from kvconform.engine.errors import expect
+from kvconform.engine.scenario import Level
 from kvconform.engine.values import Value
 
 
@@ -139,6 +140,10 @@ class ControllerComponent(Component):
             "stored_keys": sorted(f"{pool_of(scope)} {key[:8]}" for (scope, key), _ in pages),
             "storage_checksum": zlib.crc32(b"".join(key.encode() + page for (_, key), page in pages)),
         }
+
+    def trace_level(self, number: int) -> Level:
+        """The cases that were recorded run at the lower levels themselves."""
+        return "deep" if number else "standard"
 
     def invariants(self, config: Any) -> Invariants:
         return ControllerInvariants(config)

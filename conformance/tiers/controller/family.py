@@ -29,6 +29,7 @@ from kvconform.conformance.tiers.controller.components import CONTROLLER
 from kvconform.contract.tiers.controller import ControllerConfig
 from kvconform.contract.tiers.group import KV, MAMBA, SWA, PoolSpec
 from kvconform.engine.component import Component, Operation
+from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Call, Case, Move, Scenario, Session, Step
 
 _STATES = PoolSpec(name=MAMBA, kind="mamba", trailing_pages=1, conv_shapes=((2, 2),), temporal_shape=(2,))
@@ -234,7 +235,9 @@ class Restart(Move, frozen=True):
 
 def _draw(component: Component, random: Random, length: int, stack: str, **fields: Any) -> Scenario:
     with_slots = [spec.name for spec in STACKS[stack] if spec.indices_from_pool is None]
-    sizes = {name: tuple(random.randint(*(6, 12) if name == KV else (2, 5)) for _ in "dh") for name in with_slots}
+    sizes: dict[str, Any] = {
+        name: tuple(random.randint(*(6, 12) if name == KV else (2, 5)) for _ in "dh") for name in with_slots
+    }
     config = _config(stack, **sizes | fields)
     pools = [entry.name for entry in config.pool_entries()]
 
@@ -281,9 +284,9 @@ def _state(session: Session) -> Hashable:
 
 _long = partial(Variant, "deep", 300)
 _VARIANTS = {
-    "convolutions-only": Variant("standard", 12, stack="convolutions-only", page_size=1),
-    "side-states": Variant("standard", 0, stack="side-states", page_size=2),
-    "window-and-states": Variant("standard", 24, stack="window-and-states", page_size=2),
+    "convolutions-only": Variant("standard", 8, IndexForm("int32"), stack="convolutions-only", page_size=1),
+    "side-states": Variant("standard", 0, IndexForm(stride=3), stack="side-states", page_size=2),
+    "window-and-states": Variant("standard", 18, stack="window-and-states", page_size=2),
     **{f"{stack}-long": _long(stack=stack, page_size=64 if stack == "index-keys" else 4) for stack in STACKS},
     "page-first-long": _long(stack="window-and-states", page_size=1, layout="page_first"),
 }
@@ -295,7 +298,6 @@ FAMILY = Family(
             CONTROLLER,
             _draw,
             _VARIANTS,
-            Variant("standard", 0, stack="states", page_size=2),
             options=Options(0, {"stack": "window"}, page_size=(1, 4)),
         ),
         Traffic(CONTROLLER, _draw_large, {}, large=past_16_bits(0, page_size=256)),

@@ -199,7 +199,7 @@ class LookUp(Operation, frozen=True):
 
 
 class Fetch(Operation, frozen=True):
-    """Reads the tokens into new host slots, and gives the usable pages. It frees the rest, and gives null for no room."""
+    """Reads the tokens into new host slots, keeps the usable pages and counts them. With no room it gives null."""
 
     op, rule, returns = "read_storage", rules.SIDES_HIT, True
     tokens: Tokens

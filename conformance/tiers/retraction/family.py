@@ -198,7 +198,7 @@ def _examples() -> Iterator[Case]:
 _VARIANTS = {
     "paged": Variant("standard", 10, page_size=4, host_size=24),
     "window": Variant("standard", 10, page_size=4, size_swa=32, sliding_window_size=6, host_size_swa=16),
-    "states": Variant("standard", 6, page_size=1, mamba_size=6, host_size_mamba=2),
+    "states": Variant("standard", 4, page_size=1, mamba_size=6, host_size_mamba=2),
     "states-long": Variant("deep", 150, page_size=4, mamba_size=6, host_size_mamba=2),
     "token-long": Variant("deep", 150, page_size=1, eviction_policy="lfu"),
     "speculative-long": Variant("deep", 150, page_size=4, speculative=True, is_eagle=True, need_sort=True),

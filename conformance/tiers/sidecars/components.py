@@ -23,17 +23,18 @@ from kvconform.contract.tiers.sidecars import SidecarTieredConfig
 from kvconform.engine.component import Int, Invariants, Operation, State
 from kvconform.engine.context import Context
 from kvconform.engine.errors import BadInputError, expect
+from kvconform.engine.scenario import Level
 from kvconform.engine.values import Int64, Value
 
 
 class SidecarHarness(Harness):
     """Its marks cover every pool. The cache also gets a request table of one row, for a retraction."""
 
-    def __init__(self, backend: Backend, config: TieredConfig) -> None:
+    def __init__(self, backend: Backend, config: TieredConfig, **real: Any) -> None:
         self._entries = config.pool_entries()
         rows = torch.zeros(2, config.size, dtype=torch.int32, device=backend.device)
         self.table = SimpleNamespace(req_to_token=rows, size=1, max_context_len=config.size)
-        super().__init__(backend, config, req_to_token_pool=self.table)
+        super().__init__(backend, config, req_to_token_pool=self.table, **real)
 
     def _fields(self) -> Fields:
         pools = self.host_pool_group.device_pools
@@ -98,6 +99,10 @@ class SidecarInvariants(TierInvariants):
 
 
 class SidecarComponent(TieredComponent):
+    def trace_level(self, number: int) -> Level:
+        """The cases that were recorded run at the lower levels themselves."""
+        return "deep" if number else "standard"
+
     def invariants(self, config: Any) -> Invariants:
         return SidecarInvariants(config)
 

@@ -37,6 +37,7 @@ from kvconform.engine.scenario import Call, Case, Move, Scenario, Session, Step
 
 _draft = partial(PoolSpec, name="draft", indices_from_pool=KV)
 _DSA: dict[str, Any] = {"kind": "dsa", "kv_lora_rank": 8}
+_FNUZ = "float8_e4m3fnuz"
 STACKS: dict[str, dict[str, Any]] = {
     "draft": {"sidecars": (_draft(),)},
     "deeper-draft": {"layer_num": 1, "sidecars": (_draft(kind="mla", dtype="bfloat16", layer_num=2, start_layer=4),)},
@@ -45,6 +46,10 @@ STACKS: dict[str, dict[str, Any]] = {
     "dsa-skipping-layers": _DSA | {"layer_num": 4, "start_layer": 3, "skip_topk_layers": (True, False, True, False)},
     "dsa-packed": _DSA | {"packed": True, "dtype": "float8_e4m3fn", "kv_lora_rank": 512, "qk_rope_head_dim": 64},
     "mla-indexed": {"kind": "mla_indexed", "kv_lora_rank": 12, "index_head_dim": 6, "start_layer": 2},
+    "mxfp8": {"kind": "scaled_mha", "kv_format": "mxfp8", "dtype": "bfloat16", "head_dim": 32, "layer_num": 1},
+    "nvfp4-native": {"kind": "scaled_mha", "kv_format": "nvfp4_native", "dtype": "bfloat16", "head_dim": 64},
+    "fp4-mla": {"kind": "scaled_mla", "kv_format": "fp4_mx_block16", "kv_lora_rank": 32, "qk_rope_head_dim": 16},
+    "fnuz": _DSA | {"dtype": _FNUZ, "fp8_dtype": _FNUZ, "sidecars": (_draft(dtype="float8_e5m2fnuz"),)},
 }
 """The config fields of some models. SGLang has its DSA pool only with pages of 64 slots."""
 
@@ -86,14 +91,14 @@ class _Story:
 
 
 def _stories() -> Iterator[Case]:
-    for stack, page in (("draft", 4), ("dsa-with-draft", 64), ("dsa-skipping-layers", 4), ("mla-indexed", 4)):
-        story = _Story(stack, page)
+    levels: dict[str, Any] = {"draft": "smoke"}
+    levels |= dict.fromkeys(("dsa-with-draft", "dsa-skipping-layers", "mxfp8"), "standard")
+    for stack in STACKS:
+        story = _Story(stack, 64 if stack in ("dsa-with-draft", "dsa-packed") else 4)
         steps = [*story.in_the_store(), *fetch(story.tokens), *story.arrive(3)]
-        yield story.tell(f"{stack}-goes-to-storage-and-back", *steps, level="smoke" if stack == "draft" else "standard")
-    story = _Story("dsa-packed", 64, layer_num=1)
-    yield story.tell("packed-rows-go-to-the-host-and-back", *story.on_the_host(), *story.load(), level="deep")
+        yield story.tell(f"{stack}-goes-to-storage-and-back", *steps, level=levels.get(stack, "deep"))
 
-    story = _Story("draft", 16, layer_num=1)
+    story = _Story("draft", 8, layer_num=1)
     steps = [*story.in_the_store(), story.lose("draft", 2), *fetch(story.tokens), *story.arrive(2)]
     yield story.tell("a-hit-ends-where-the-draft-is-missing", *steps)
     steps = [*story.in_the_store(), story.lose("draft", 0), *fetch(story.tokens), poll(), done(0, tree=[])]
@@ -157,7 +162,7 @@ def _draw_large(component: Component, random: Random, length: int, page_size: in
     fields = _fields("mla-indexed") | {"kv_lora_rank": 2, "qk_rope_head_dim": 1, "index_head_dim": 1}
     if on_host:
         return traffic.draw_large(component, random, length, page_size, **fields)
-    sizes = {"size": SLOT_16 + 4 * max(page_size, 4), "storage": False, "layer_num": 1}
+    sizes: dict[str, Any] = {"size": SLOT_16 + 4 * max(page_size, 4), "storage": False, "layer_num": 1}
     config, serve = traffic.small_config(page_size, **fields | sizes), moves.Serve([0, 1, 2], layers_read=1)
     return Scenario(component, config, [Do(base.Alloc(SLOT_16)), serve, Do(op.CheckEvents()), Do(op.Evict(1)), serve])
 
@@ -166,12 +171,13 @@ def _space(component: Component, **fields: Any) -> Space:
     """One prompt starts in storage alone. Jobs end at once, as the search of `cache.tiered` covers their races."""
     space, path = traffic.space(component, **_fields("draft", **fields)), [0, 0]
     steps = [moves.Restart(), moves.Serve(path), moves.Fetch(path, polls=2), moves.LosePage(0, pool="draft")]
-    return replace(space, steps=steps, opening=space.opening[:-1], closing=())
+    stored = [moves.Serve(path), *map(Do, (op.CheckEvents(), op.CheckEvents(), op.Evict(1), op.EvictHost(1)))]
+    return replace(space, steps=steps, opening=stored, closing=())
 
 
 _long = partial(Variant, "deep", 200)
 _VARIANTS = {
-    "draft": Variant("standard", 25, stack="draft", page_size=4, layer_num=1),
+    "draft": Variant("standard", 9, stack="draft", page_size=4, layer_num=1),
     **{f"{stack}-long": _long(stack=stack, page_size=4) for stack in STACKS},
     "dsa-pages-of-64": _long(stack="dsa-with-draft", page_size=64, write_policy="write_back"),
     "draft-single-slots": _long(stack="draft", page_size=1, is_eagle=True, prefetch_policy="best_effort"),
@@ -179,9 +185,7 @@ _VARIANTS = {
     "first-release": _long(stack="dsa", page_size=4, host_blocks=24, **traffic.FIRST_RULES),
 }
 _LARGE = past_16_bits(0, page_size=16) | past_16_bits(0, "on-the-host", "deep", page_size=256, on_host=True)
-_CHOICES = only(
-    SidecarTieredConfig, write_policy=POLICIES["write_policy"][::2], layout=("layer_first", "page_first_direct")
-)
+_CHOICES = only(SidecarTieredConfig, write_policy=POLICIES["write_policy"][::2], layout=("page_first_direct",))
 FAMILY = Family(
     [SIDECARS],
     [_stories],

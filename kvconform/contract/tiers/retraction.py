@@ -80,7 +80,8 @@ class MambaHostConfig(MambaRadixConfig, frozen=True, kw_only=True):
 class HostLifecycleConfig(LifecycleConfig, frozen=True, kw_only=True):
     """The config of a stack that retracts requests to a host pool.
 
-    With neither a window nor states, its cache is tiered under write-back, so backups compete with nodes for host slots.
+    With neither a window nor states, its cache is tiered under write-back. Backups then compete with nodes for
+    host slots.
     """
 
     component = "lifecycle.host_pool"
