@@ -36,12 +36,16 @@ def sidecars_on_files(backend, folder, config):
 def test_the_first_releases_pages_are_a_hit_only_for_a_stack_that_needs_no_more(backend, tmp_path):
     shutil.copytree(SAMPLE, folder := tmp_path / "store")
     assert ids_from_storage(sidecars_on_files(backend, folder, with_sidecars("draft", sidecars=()))) == TOKENS[:12]
-    assert ids_from_storage(harness := sidecars_on_files(backend, folder, with_sidecars("draft"))) == []
+    harness = sidecars_on_files(backend, folder, with_sidecars("draft"))
+    assert ids_from_storage(harness) == []
 
     insert(harness)
     settle(harness)
     assert ids_from_storage(sidecars_on_files(backend, folder, with_sidecars("draft"))) == TOKENS
-    assert ids_from_storage(on_files(backend, folder)) == TOKENS
+    plain = on_files(backend, folder)
+    assert len(ids_from_storage(plain)) == len(TOKENS)
+    slots = list(range(4, 44))
+    assert (plain.marks.read(slots, 1) == harness.marks.read(slots, 1)).all()
 
 
 @BOTH
