@@ -43,7 +43,7 @@ def state_fields(pool: HybridLinearPool, config: HybridLinearConfig) -> Fields:
 class SetKv(Operation, frozen=True):
     """MLA has whole rows in `cache_k`, and needs no more."""
 
-    op, rule = "set_kv_buffer", rules.LAYERS
+    op, rule, target_fields = "set_kv_buffer", rules.LAYERS, ("loc",)
     layer_id: Int
     loc: list[Int]
     cache_k: TensorRecord
@@ -106,7 +106,7 @@ class Backup(Operation, frozen=True):
 
 
 class Restore(Operation, frozen=True):
-    op, rule = "load_cpu_copy", rules.BACKUP
+    op, rule, target_fields = "load_cpu_copy", rules.BACKUP, ("indices",)
     backup: str
     indices: list[Int]
     mamba_indices: Int | list[Int] | None = None
