@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import torch
+import triton
+from triton.compiler import ASTSource
 
 from kvconform.backends import load_backend, with_kernels
 from kvconform.conformance.catalog import all_cases
@@ -19,6 +21,7 @@ from kvconform.reference.backend import REFERENCE
 from kvconform.verdict.model import read_report
 from kvconform.verdict.scope import not_tested
 from kvconform.worker.facts import Limits, facts_of
+from tests.test_kernels import TARGETS, record_launches, signature
 
 CPU = torch.device("cpu")
 SHAPE = {"size": 7, "page_size": 1, "layer_num": 2, "head_num": 1}
@@ -169,6 +172,26 @@ def test_the_kernels_of_other_devices():
     cases = [case for case in all_cases() if case.level == "standard" and ("fnuz" in case.id or "minus-one" in case.id)]
     assert len(cases) > 70
     assert [case.id for case in cases if run(case.scenario(0), REFERENCE, backend).failure] == []
+
+
+def test_the_fnuz_kernels_compile_for_sm_90_and_gfx942(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    names = (
+        "pool.mha/cast/float8_e4m3fnuz-to-float8_e5m2fnuz-in-range-scale0.3",
+        "pool.mla/cast/read-float8_e5m2fnuz-to-bfloat16-in-range",
+        "pool.dsa/story/e4m3fnuz-is-scaled-to-224",
+        "pool.dsv4_kv/story/e4m3fnuz-is-scaled-to-240",
+    )
+    launches = record_launches(case for case in all_cases() if case.id in names)
+    variants = {(function, *constants.values()): (function, args, constants) for function, args, constants in launches}
+    casting = [
+        each for each in variants.values() if "LIMIT" in each[2] or each[2].get("SRC_MAN") != each[2].get("DST_MAN")
+    ]
+    assert len(casting) == 4
+    for function, args, constants in casting:
+        constants = constants | {name: None for name, value in args.items() if value is None}
+        source = ASTSource(function, signature(args) | dict.fromkeys(constants, "constexpr"), constants)
+        assert all(triton.compile(source, target=target).asm[kind] for kind, target in TARGETS.items())
 
 
 @pytest.mark.parametrize(

@@ -90,12 +90,12 @@ def _all_bytes(component: Component, random: Random, length: int, page_size: int
 
 
 def _cast_cases() -> Iterator[Case]:
+    """A write that makes a NaN in a wider type has no case, as PyTorch's cast gives that NaN other bits."""
     pairs = [pair for pair in permutations(ALL_DTYPE_NAMES, 2) if {*pair} & {*FNUZ_NAMES}]
     ways = (MHA, None), (MHA, 0.3), (MLA, None)
     for (source, target), (kind, rule), (component, scale) in product(pairs, sweeps.KINDS.items(), ways):
-        if (kind == "overflow" and not _overflows(source, target, scale)) or (
-            component is MLA and source not in FNUZ_NAMES
-        ):
+        has_a_case = source in FNUZ_NAMES if component is MLA else "float8" in target or kind == "in-range"
+        if not has_a_case or (kind == "overflow" and not _overflows(source, target, scale)):
             continue
         name = f"{'read-' * (component is MLA)}{source}-to-{target}-{kind}{f'-scale{scale}' * bool(scale)}"
         variant = Variant(_cast_level(source, target, kind, scale, component is MLA), 0, page_size=1)
