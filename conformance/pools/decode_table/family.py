@@ -29,7 +29,7 @@ from kvconform.contract import Backend
 from kvconform.contract.pools.decode_table import DecodeReqToTokenConfig
 from kvconform.contract.rules import Rule
 from kvconform.engine.component import Component, Invariants, Operation, State
-from kvconform.engine.scenario import Case, Move, Scenario
+from kvconform.engine.scenario import Case, Move, Scenario, Session
 
 
 class DecodeTableComponent(TableComponent):
@@ -56,6 +56,15 @@ class DecodeTableComponent(TableComponent):
 DECODE_TABLE = DecodeTableComponent(
     DecodeReqToTokenConfig, [op.NewRequest, op.Alloc, op.Free, op.Clear, op.WriteRun, op.WriteCells]
 )
+
+
+class Admit(moves.Admit, frozen=True):
+    """Of the requests that have a row already, only one stays in the batch. SGLang 0.5.14 takes no more."""
+
+    def play(self, session: Session) -> None:
+        holders: Any = moves.holders(session)
+        again = [number for number in self.requests if f"r{number}" in holders[0]]
+        moves.Admit([number for number in self.requests if number not in again[1:]]).play(session)
 
 
 def _examples() -> Iterator[Case]:
@@ -92,7 +101,7 @@ def _draw(component: Component, random: Random, length: int, size: int = 0, widt
         return Do(op.WriteCells(chosen, [width - random.randint(1, 9) for _ in chosen], slots(2)))
 
     weights: Weights = {
-        lambda: moves.Admit(random.sample(range(9), random.randrange(4))): 10,
+        lambda: Admit(random.sample(range(9), random.randrange(4))): 10,
         lambda: moves.Finish(random.randrange(9)): 16,
         write_run: 2,
         write_cells: 2,
@@ -102,7 +111,7 @@ def _draw(component: Component, random: Random, length: int, size: int = 0, widt
 
 
 def _space(component: Component) -> Space:
-    steps = [moves.Reset(), moves.Admit([0]), moves.Admit([1, 0]), moves.Admit([2]), moves.Finish(0), moves.Finish(1)]
+    steps = [moves.Reset(), Admit([0]), Admit([1, 0]), Admit([2]), moves.Finish(0), moves.Finish(1)]
     config = DecodeReqToTokenConfig(size=1, pre_alloc_size=1, max_context_len=1)
     return Space(component, config, steps, 0, state=moves.holders)
 
@@ -116,5 +125,5 @@ FAMILY = Family(
     [DECODE_TABLE],
     [_examples],
     [_TRAFFIC],
-    [Search(DECODE_TABLE, _space, Bounds(2, 2), Bounds(5, 9), {"two-rows": {}})],
+    [Search(DECODE_TABLE, _space, Bounds(2, 2), Bounds(4, 9), {"two-rows": {}})],
 )

@@ -6,7 +6,8 @@ object, so no server, socket or transfer engine is made.
 
 import inspect
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -111,13 +112,26 @@ class TransferEnd:
 
     def pre_alloc(self, req: TransferReq, prefix_indices: Tensor | None = None) -> Any:
         made, held = self._request(req), 0 if prefix_indices is None else len(prefix_indices)
-        if not self._is_admitted(len(req.origin_input_ids) + len(req.output_ids[:-1]), held):
-            return None
-        slots = _call(self._queue._pre_alloc, req=made, prefix_indices=prefix_indices, prefix_len=held)
+        with self._tree_setting():
+            if not self._is_admitted(len(req.origin_input_ids) + len(req.output_ids[:-1]), held):
+                return None
+            slots = _call(self._queue._pre_alloc, req=made, prefix_indices=prefix_indices, prefix_len=held)
         for name in _LENGTHS:
             setattr(req.kv, name, getattr(Request(made, None).kv, name))
         req.kv.cache_protected_len = req.disagg_decode_prefix_len = held
         return slots
+
+    @contextmanager
+    def _tree_setting(self) -> Iterator[None]:
+        """Releases read this setting from the scheduler, from the process's settings, or through a method."""
+        if not self._config.keep_insert_boundary or hasattr(self._sglang.find(_QUEUE), "_keep_insert_boundary"):
+            yield
+            return
+        self._sglang.configure(disaggregation_decode_enable_radix_cache=True)
+        try:
+            yield
+        finally:
+            self._sglang.configure()
 
     def _is_admitted(self, length: int, held: int) -> bool:
         """`_pre_alloc` asserts that there is room. A server checks that first, by these two counts of SGLang's."""
@@ -158,7 +172,7 @@ class TransferEnd:
         def send(page_indices: PageIndices, state_indices: Any = None, **_: Any) -> None:
             sent.append(Pages(page_indices, state_indices[0] if state_indices else None))
 
-        manager = _StandIn(kv_shard_size=1, enable_all_cp_ranks_for_transfer=False)
+        manager = _StandIn(kv_shard_size=1, enable_all_cp_ranks_for_transfer=False, _dcp_pack_max_tokens=None)
         made.disagg_kv_sender = _StandIn(
             sglang.find("disaggregation.common.conn:CommonKVSender"), send=send, kv_mgr=manager
         )
