@@ -122,7 +122,7 @@ def _draw(
         if number % 3 == 2:
             steps += [moves.Verify(_outcomes(random, batch, width), width, reuses_a_row=True), admit(some_rows())]
     row_width = num_pages * page_size + random.randrange(4)  # A server's rows need not end with a page.
-    sizes = {"size": page_size << 14, "max_requests": len(rows), "max_context_len": row_width}
+    sizes: dict[str, Any] = {"size": page_size << 14, "max_requests": len(rows), "max_context_len": row_width}
     return Scenario(component, SpeculativeConfig(page_size=page_size, **sizes | fields), steps, random.randrange(1000))
 
 
