@@ -17,7 +17,7 @@ from kvconform.contract import EvictParams, IllegalCallError
 from kvconform.contract.tiers.controller import ControllerConfig
 from kvconform.contract.tiers.group import PoolSpec
 from kvconform.contract.tiers.sidecars import SidecarTieredConfig
-from kvconform.contract.tiers.stores import FileStoreConfig
+from kvconform.contract.tiers.stores import FileStoreConfig, Scope
 from tests.test_tiers import BOTH, CONFIG, SAMPLE, TOKENS, TORCH, ids_from_storage, insert, load_back, on_files, settle
 
 KV = PoolSpec(name="kv", size=8, host_size=8)
@@ -54,6 +54,26 @@ def test_a_draft_of_another_dtype_and_the_same_size_reads_no_pages(backend, tmp_
     settle(harness)
     other = replace(config, sidecars=(replace(config.sidecars[0], dtype="bfloat16"),))
     assert ids_from_storage(sidecars_on_files(backend, tmp_path, other)) == []
+
+
+def test_the_scopes_of_side_pools_stay_as_they_are():
+    """Pages that are stored under them must be found by later releases."""
+    _, indexer, states = ControllerConfig(page_size=2, pools=(replace(KV, kind="dsa"), STATES)).pool_entries()
+    assert [entry.scope(Scope("model", "KV")).layout for entry in (indexer, states)] == [
+        "KV pool=indexer dsa page_size=2 dtype=float16 layer_num=1 start_layer=0 kv_lora_rank=8 qk_rope_head_dim=8 "
+        "packed=False skip_topk_layers=() fp8_dtype=float8_e4m3fn layout=layer_first",
+        "KV pool=mamba mamba mamba_layer_ids=(0,) start_layer=0 conv_shapes=((4,),) conv_dtype=bfloat16 "
+        "temporal_shape=(2,) temporal_dtype=float32 layout=layer_first",
+    ]
+
+
+@BOTH
+def test_a_host_pool_of_states_refuses_a_page_that_does_not_fit(backend):
+    pool = backend.create(ControllerConfig(page_size=2, pools=(KV, STATES))).host_pool_group.get_pool("mamba")
+    for index, page in ((2, pool.get_dummy_flat_data_page()), (0, torch.ones(1, dtype=torch.uint8))):
+        with pytest.raises(IllegalCallError):
+            pool.set_from_flat_data_page(index, page)
+    assert not pool.get_data_page(0).any()
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
@@ -131,7 +151,7 @@ def test_device_pools_that_do_not_fit_are_refused(backend):
             backend.create(config, device_pools=given)
     config = ControllerConfig(page_size=2, pools=(KV, STATES))
     table = backend.create(replace(config.pool_entries()[1].device, conv_shapes=((4,), (4,))))
-    with pytest.raises(IllegalCallError, match="states have the shapes"):
+    with pytest.raises(IllegalCallError, match="the table's states are"):
         backend.create(config, device_pools={"mamba": table})
 
 

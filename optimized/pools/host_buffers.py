@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvconform.contract.tiers.group import Buffers
+from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels, Rows
 from kvconform.optimized.pools.host import Link, Mirror
 
@@ -56,7 +57,9 @@ class BufferHostPool(Mirror):
         return torch.zeros(self._memory.shape[1], dtype=torch.uint8)
 
     def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None:
-        self._memory[self._settled_page(index)] = data_page
+        fits = (data_page.dtype, data_page.numel()) == (self.dtype, width := self._memory.shape[1])
+        check(fits, f"a page of this pool is {width} bytes, as uint8")
+        self._memory[self._settled_page(index)] = data_page.flatten()
 
     def _pages(self, slots: Tensor) -> Tensor:
         return slots if self.page_size == 1 else slots[:: self.page_size] // self.page_size

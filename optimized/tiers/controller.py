@@ -1,4 +1,4 @@
-"""tiers.controller. With `debug` off it reads no device tensor, so a move never waits for the device by itself."""
+"""tiers.controller. It reads the caller's device slots only with `debug` on, as that waits for the device."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

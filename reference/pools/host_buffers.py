@@ -1,12 +1,13 @@
 """The host pool for any buffers that are not rows of K and V, such as index keys with their scales, or states."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from kvconform.contract.tiers.group import Buffers
 from kvconform.reference.indices import as_list
+from kvconform.reference.pools import preconditions
 from kvconform.reference.pools.host_slots import HostSlots
 
 
@@ -46,6 +47,7 @@ class BufferHostPool(HostSlots):
                 device[layer_id][device_page] = host[layer_id][host_page]
 
     def _page(self, index: int) -> list[Tensor]:
+        preconditions.host_page(cast(Any, self), index)
         return [layer[index // self.page_size] for buffer in self._host for layer in buffer]
 
     def get_data_page(self, index: int, flat: bool = True) -> Tensor:
@@ -59,5 +61,6 @@ class BufferHostPool(HostSlots):
     def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None:
         """Writes a flat page to the page that starts at slot `index`. Rules: sides.stored."""
         parts = self._page(index)
-        for part, values in zip(parts, torch.split(data_page, [len(part) for part in parts]), strict=True):
+        preconditions.flat_page(data_page, self.dtype, sum(map(len, parts)))
+        for part, values in zip(parts, torch.split(data_page.flatten(), [len(part) for part in parts]), strict=True):
             part.copy_(values)

@@ -43,7 +43,7 @@ STACKS: dict[str, dict[str, Any]] = {
     "deeper-draft": {"layer_num": 1, "sidecars": (_draft(kind="mla", dtype="bfloat16", layer_num=2, start_layer=4),)},
     "dsa": _DSA,
     "dsa-with-draft": _DSA | {"sidecars": (_draft(kind="dsa"),)},
-    "dsa-skipping-layers": _DSA | {"layer_num": 4, "start_layer": 3, "skip_topk_layers": (True, False, True, False)},
+    "dsa-skipping-layers": _DSA | {"layer_num": 3, "start_layer": 3, "skip_topk_layers": (False, True, False)},
     "dsa-packed": _DSA | {"packed": True, "dtype": "float8_e4m3fn", "kv_lora_rank": 512, "qk_rope_head_dim": 64},
     "mla-indexed": {"kind": "mla_indexed", "kv_lora_rank": 12, "index_head_dim": 6, "start_layer": 2},
     "mxfp8": {"kind": "scaled_mha", "kv_format": "mxfp8", "dtype": "bfloat16", "head_dim": 32, "layer_num": 1},
@@ -94,7 +94,7 @@ def _stories() -> Iterator[Case]:
     levels: dict[str, Any] = {"draft": "smoke"}
     levels |= dict.fromkeys(("dsa-with-draft", "dsa-skipping-layers", "mxfp8"), "standard")
     for stack in STACKS:
-        story = _Story(stack, 64 if stack in ("dsa-with-draft", "dsa-packed") else 4)
+        story = _Story(stack, 64 if stack.startswith("dsa") else 4)
         steps = [*story.in_the_store(), *fetch(story.tokens), *story.arrive(3)]
         yield story.tell(f"{stack}-goes-to-storage-and-back", *steps, level=levels.get(stack, "deep"))
 

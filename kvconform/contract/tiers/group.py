@@ -12,7 +12,7 @@ from kvconform.contract.configs import Config, DtypeName, MhaConfig, MlaConfig
 from kvconform.contract.errors import IllegalCallError
 from kvconform.contract.pools.dsa import DsaConfig
 from kvconform.contract.pools.host import HostConfig, HostMhaConfig, HostMlaConfig, HostPool, MhaLayout, MlaLayout
-from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
+from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig, StateDtypeName
 from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
 from kvconform.contract.pools.scaled import ScaledMhaConfig, ScaledMlaConfig
 from kvconform.contract.tiers.stores import Scope
@@ -30,6 +30,8 @@ PoolKind = Literal["mha", "mla", "dsa", "mla_indexed", "scaled_mha", "scaled_mla
 _CONFIGS: dict[str, type[Config]] = {"mha": MhaConfig, "mla": MlaConfig, "dsa": DsaConfig}
 _CONFIGS |= {"mla_indexed": MlaIndexedConfig, "scaled_mha": ScaledMhaConfig, "scaled_mla": ScaledMlaConfig}
 _CONFIGS |= {"mamba": HybridReqToTokenConfig}
+_SIZES = ("size", "mamba_size", "max_context_len")
+"""The fields that change no byte of a page, and so are no part of its scope."""
 
 _BUFFERS: dict[str, dict[str, tuple[str, ...]]] = {
     "dsa": {"indexer": ("get_index_k_with_scale_buffer",)},
@@ -97,7 +99,9 @@ class PoolSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     index_head_dim: int = 8
     kv_format: str | None = None
     conv_shapes: tuple[tuple[int, ...], ...] = ((4,),)
+    conv_dtype: StateDtypeName = "bfloat16"
     temporal_shape: tuple[int, ...] = (2,)
+    temporal_dtype: StateDtypeName = "float32"
 
     def __post_init__(self) -> None:
         if self.kind not in _CONFIGS:
@@ -117,7 +121,7 @@ class PoolSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             layers = tuple(range(self.start_layer, self.start_layer + self.layer_num))
             given |= {"size": 1, "max_context_len": 1, "mamba_size": source.size, "mamba_layer_ids": layers}
         fields = {name: given[name] for name in config_type.__struct_fields__ if name in given}
-        shape = " ".join(f"{name}={value}" for name, value in fields.items() if name not in ("size", "mamba_size"))
+        shape = " ".join(f"{name}={value}" for name, value in fields.items() if name not in _SIZES)
         device, prefix = config_type(**fields, debug=debug), "" if self.name == KV else f"{self.name}_"
 
         buffers = {prefix + name if name else self.name: each for name, each in _BUFFERS.get(self.kind, {}).items()}
@@ -200,9 +204,13 @@ def _states(config: Any, table: Any) -> Buffers:
         raise IllegalCallError("the pool of states must be a hybrid request table")
     tensors = [table.mamba_pool.mamba_cache.temporal, *table.mamba_pool.mamba_cache.conv]
     layers_and_slots = len(config.mamba_layer_ids), config.mamba_size + 1
-    due = [(*layers_and_slots, *shape) for shape in (config.temporal_shape, *config.conv_shapes)]
-    if (found := [tuple(tensor.shape) for tensor in tensors]) != due:
-        raise IllegalCallError(f"the table's states have the shapes {found}, and the config's {due}")
+    parts = [
+        (config.temporal_dtype, config.temporal_shape),
+        *((config.conv_dtype, each) for each in config.conv_shapes),
+    ]
+    due = [f"torch.{dtype} {[*layers_and_slots, *shape]}" for dtype, shape in parts]
+    if (found := [f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors]) != due:
+        raise IllegalCallError(f"the table's states are {', '.join(found)}, and the config's {', '.join(due)}")
     return [[_as_pages(layer, len(layer)) for layer in tensor] for tensor in tensors]
 
 

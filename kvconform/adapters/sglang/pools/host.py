@@ -117,6 +117,16 @@ class HostPool(Wrapper):
         return bool((pages * self.page_size + torch.arange(self.page_size)).flatten().tolist() == slots.tolist())
 
 
+def _packed_width(config: HostConfig, device_pool: Any) -> dict[str, int]:
+    """A packed DSA row is wider than its latent part and its rope part, so a server tells the host pool its width."""
+    if isinstance(config, HostMhaConfig) or getattr(device_pool, "qk_rope_head_dim", None) in (
+        None,
+        config.qk_rope_head_dim,
+    ):
+        return {}
+    return {"override_kv_cache_dim": config.kv_lora_rank + config.qk_rope_head_dim}
+
+
 def host_pool(
     sglang: Installation, cls: Any, config: HostConfig, create: Callable[..., Any], device_pool: Any = None
 ) -> HostPool:
@@ -143,6 +153,7 @@ def host_pool(
         start_layer=device_pool.start_layer,
         end_layer=device_pool.end_layer,
         target_layer_num=config.layer_num,
+        **_packed_width(config, device_pool),
     )
     # On a device that it has no transfers for, SGLang's own class would pin its memory through CUDA.
     pinned = _has_transfers(sglang) if is_stock else sglang.device.type != "cpu"

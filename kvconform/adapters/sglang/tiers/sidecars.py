@@ -65,8 +65,6 @@ def with_sidecars(
         raise UnsupportedError("beside the KV and its index keys, SGLang builds sidecars for one pool, named draft")
     if any(spec.layer_num > config.layer_num or spec.kind not in ("mha", "mla", "dsa") for spec in config.sidecars):
         raise UnsupportedError("SGLang's draft pool is MHA, MLA or DSA, and has no more layers than its target")
-    if config.packed or any(config.skip_topk_layers):
-        raise UnsupportedError("the adapter builds no host pool for packed rows, or for layers without index keys")
     devices = {name: create(device) for name, device in {each.device_name: each.device for each in entries}.items()}
     host_pool = sides.host_pool_of_rows(sglang, create, entries[0], devices[KV])
     storage = None
@@ -81,6 +79,8 @@ def with_sidecars(
                     *sglang.find(_DRAFTS)(draft_device_pools=(draft,), tree_cache=tree), strict=True
                 ):
                     tree.register_sidecar_pool(spec, entry)
+    if any(config.skip_topk_layers) and tree.host_pool_group.get_pool("indexer").layer_num == config.layer_num:
+        raise UnsupportedError("this SGLang's host pool of index keys has every layer, even one without index keys")
     tree.req_to_token_pool = surroundings.get("req_to_token_pool")
     cache = SidecarCache(sglang, tree, host_pool, surroundings["ranks"], surroundings["clock"])
     cache.host_pool_group = sides.Group(sglang, tree.host_pool_group, devices)
