@@ -167,10 +167,11 @@ def _draw_large(component: Component, random: Random, length: int, page_size: in
     return Scenario(component, config, [Do(base.Alloc(SLOT_16)), serve, Do(op.CheckEvents()), Do(op.Evict(1)), serve])
 
 
-def _space(component: Component, **fields: Any) -> Space:
+def _space(component: Component, lossy: bool = False, **fields: Any) -> Space:
     """One prompt starts in storage alone. Jobs end at once, as the search of `cache.tiered` covers their races."""
-    space, path = traffic.space(component, **_fields("draft", **fields)), [0, 0]
-    steps = [moves.Restart(), moves.Serve(path), moves.Fetch(path, polls=2), moves.LosePage(0, pool="draft")]
+    space, path = traffic.space(component, **_fields("draft", **fields)), [0, 0, 0]
+    steps = [moves.Restart(), moves.Serve(path), moves.Fetch(path, polls=2)]
+    steps += [moves.LosePage(0, pool="draft"), Do(op.Evict(1)), Do(op.EvictHost(1))] if lossy else []
     stored = [moves.Serve(path), *map(Do, (op.CheckEvents(), op.CheckEvents(), op.Evict(1), op.EvictHost(1)))]
     return replace(space, steps=steps, opening=stored, closing=())
 
@@ -198,5 +199,13 @@ FAMILY = Family(
         ),
         Traffic(SIDECARS, _draw_large, {}, large=_LARGE),
     ],
-    [Search(SIDECARS, _space, Bounds(1, 0), Bounds(4, 4), {"draft": {"page_size": 4}})],
+    [
+        Search(
+            SIDECARS,
+            _space,
+            Bounds(1, 0),
+            Bounds(3, 3),
+            {"draft": {"page_size": 4}, "lost-pages": {"page_size": 4, "lossy": True}},
+        )
+    ],
 )
