@@ -76,7 +76,8 @@ def test_a_port_gets_the_whole_search_however_it_runs():
 
 def test_each_allocator_table_and_tree_is_searched():
     due = {name for name in COMPONENTS if name.startswith(("allocator.", "cache.")) or name.endswith("req_to_token")}
-    assert components_with("/search/", "standard") == components_with("/search/", "deep") == due - {"cache.swa_host"}
+    due -= {"cache.swa_host", "cache.mamba_host"}
+    assert components_with("/search/", "standard") == components_with("/search/", "deep") == due
 
 
 @pytest.mark.parametrize(
