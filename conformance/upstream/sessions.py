@@ -77,7 +77,7 @@ DEFECTS = [
         "With speculation, a turn goes on from the Mamba state that the last verify step left, at whatever depth.",
         ("0.5.19", "0.5.23"),
         _SESSION,
-        ["session.resume", "session.state", "session.finish", "session.retract"],
+        ["session.resume", "session.state", "session.finish", "session.retract", "states.depth"],
         "a turn of a speculative stack with Mamba states finds a parked row, or parks one with a tracked state",
         _needs_a_tracked_state,
         config_instead=lambda config: (

@@ -150,7 +150,8 @@ def _sweep(name: str, level: Level, stacks: list[dict[str, Any]]) -> Case:
 
 _IN_TURN = ("swa-speculative", "paged", "mamba-tracking", "token", "page-edge", "mamba-tracking-speculative", "swa")
 _EVERY = {"hardware": 1, "emulated": 19, "interpreted": 80}
-_VARIANTS = {name: Variant("deep", 400, **fields) for name, fields in STACKS.items()}
+_VARIANTS = {name: Variant("standard", 30, **STACKS[name]) for name in ("paged", "swa-speculative", "mamba-tracking")}
+_VARIANTS |= {f"{name}-long": Variant("deep", 300, **fields) for name, fields in STACKS.items()}
 _FOLLOW_THE_PROFILE = set(SessionConfig.__struct_fields__).intersection(VALUES) - {"checkpoint_rule", "node_free_rule"}
 _OPTIONS = Options(
     1,

@@ -22,7 +22,7 @@ FINISH = Rule(
 )
 STATE = Rule(
     "session.state",
-    "With speculation, a parked Mamba row ends at its latest tracked state, and the next turn starts from a copy of it.",
+    "With speculation, a parked Mamba row ends at its latest tracked state, and the next turn starts from a copy.",
 )
 RETRACT = Rule("session.retract", "A retraction parks the row, and the turn stays in flight.")
 ABORT = Rule(
