@@ -17,7 +17,9 @@ from kvconform.engine.errors import UnsupportedError
 _MODULE = "managers.schedule_batch"
 _BATCH = f"{_MODULE}:ScheduleBatch"
 _PROCESSOR = "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
+_RESULT = "managers.utils:GenerationBatchResult"
 _NEEDED = (
+    _RESULT,
     f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend",
     f"{_BATCH}.mamba_lazy_prealloc_at_boundary",
     f"{_PROCESSOR}._mamba_check_track_boundary",
@@ -65,9 +67,7 @@ class Tracker:
         batch.spec_algorithm = SimpleNamespace(is_none=lambda: not verifies)
         batch.mamba_decode_batch_idx_cpu = [req.decode_batch_idx for req in reqs]
         batch.seq_lens_cpu = torch.tensor([req.kv.kv_committed_len for req in reqs])
-        result = SimpleNamespace(
-            num_correct_drafts_per_req_cpu=[count - 1 for count in num_new_tokens], num_non_draft_tokens_per_req=1
-        )
+        result = hollow(self._sglang.find(_RESULT), num_correct_drafts_per_req_cpu=[n - 1 for n in num_new_tokens])
         processor = object.__new__(self._sglang.find(_PROCESSOR))
         object.__setattr__(processor, "tree_cache", batch.tree_cache)
         allowed = torch.ones(len(reqs), dtype=torch.bool)
