@@ -81,6 +81,7 @@ class HostLifecycleComponent(LifecycleComponent):
         state["host_available_size"] = cache.host_pool.available_size()
         if config.host_size_mamba is not None:
             state["mamba_host_available_size"] = cache.mamba_host_pool.available_size()
+            state["states_to_clear"] = [name for name, req in subject.live.items() if req.kv.mamba_needs_clear]
         elif config.host_size_swa is None:
             state["host_nodes"] = sorted(node.host_slots for node in cache.describe_tiers() if node.host_slots)
         else:

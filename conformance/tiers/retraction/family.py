@@ -74,7 +74,7 @@ _STORIES: dict[str, tuple[Level, HostLifecycleConfig, list[Call]]] = {
         _config(page_size=1, **_STATES),
         [
             *(*_A, Call(_BACKUP, True, {"host_available_size": 6, "mamba_host_available_size": 0}), *_resume()),
-            Call(_RESTORE, state={"host_available_size": 16, "mamba_host_available_size": 1, "misread": {}}),
+            Call(_RESTORE, state={"host_available_size": 16, "mamba_host_available_size": 1, "states_to_clear": []}),
         ],
     ),
     "a-state-that-does-not-fit-holds-nothing": (

@@ -159,11 +159,11 @@ def _draw(component: Component, random: Random, length: int, stack: str, **field
 
 def _draw_large(component: Component, random: Random, length: int, page_size: int, on_host: bool = False) -> Scenario:
     """The caller takes the device's low slots. With `on_host`, a locked prompt takes those of both tiers."""
-    fields = _fields("mla-indexed") | {"kv_lora_rank": 2, "qk_rope_head_dim": 1, "index_head_dim": 1}
+    fields: dict[str, Any] = _fields("mla-indexed") | {"kv_lora_rank": 2, "qk_rope_head_dim": 1, "index_head_dim": 1}
     if on_host:
         return traffic.draw_large(component, random, length, page_size, **fields)
     sizes: dict[str, Any] = {"size": SLOT_16 + 4 * max(page_size, 4), "storage": False, "layer_num": 1}
-    config, serve = traffic.small_config(page_size, **fields | sizes), moves.Serve([0, 1, 2], layers_read=1)
+    config, serve = traffic.small_config(**fields | sizes, page_size=page_size), moves.Serve([0, 1, 2], layers_read=1)
     return Scenario(component, config, [Do(base.Alloc(SLOT_16)), serve, Do(op.CheckEvents()), Do(op.Evict(1)), serve])
 
 
