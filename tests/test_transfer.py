@@ -95,8 +95,8 @@ def test_an_older_port_passes_or_is_unsupported():
     assert run(story("only-the-last-window-travels"), REFERENCE, port).failure is None
     with pytest.raises(UnsupportedError, match="the unified allocator has no"):
         run(story("virtual-slots-are-not-places"), REFERENCE, port)
+    without_infos = replace(port, left_out=[("pool.mha", "get_contiguous_buf_infos")])
     with pytest.raises(UnsupportedError, match=r"leaves out get_contiguous_buf_infos of pool\.mha"):
-        without_infos = replace(port, left_out=[("pool.mha", "get_contiguous_buf_infos")])
         run(story("only-the-last-window-travels"), REFERENCE, without_infos)
 
 

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvconform.contract.allocators import SwaAllocator
 from kvconform.contract.lifecycle.transfer import Block, PageIndices, Pages, Role, TransferConfig, TransferReq
 from kvconform.contract.pools import BufferInfos
 from kvconform.optimized.checks import check, check_vectors
@@ -75,20 +76,16 @@ class TransferEnd:
 
     def _allocate(self, prefix: Tensor | None, held: int, length: int, tail_len: int | None) -> Tensor | None:
         """A plain allocator is asked for its room first, as it may merge its lists in a call that it refuses."""
-        allocator, count = self.token_to_kv_pool_allocator, length - held
+        allocator: SwaAllocator = self.token_to_kv_pool_allocator
+        count = length - held
         if self._config.size_swa is None and count > allocator.available_size():
             return None
-        slots: Tensor | None
         if self._page == 1:
-            slots = allocator.alloc(count)
-            return slots
+            return allocator.alloc(count)
         on_host = torch.tensor([[held], [length], [-1]])
         start, end, no_slot = to_device(on_host, self._device)
         batch = (start, on_host[0], end, on_host[1], no_slot if prefix is None else prefix[-1:].long(), count)
-        slots = (
-            allocator.alloc_extend(*batch) if tail_len is None else allocator.alloc_extend_swa_tail(*batch, tail_len)
-        )
-        return slots
+        return allocator.alloc_extend(*batch) if tail_len is None else allocator.alloc_extend_swa_tail(*batch, tail_len)
 
     def destination_pages(self, req: TransferReq) -> Pages:
         self._check_start(req, req.disagg_decode_prefix_len)

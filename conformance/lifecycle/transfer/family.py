@@ -76,7 +76,7 @@ def _every_length(name: str, level: Level, lengths: range, chunks: tuple[int, ..
 
 def _other_free_lists() -> Iterator[Case]:
     """Each end frees other pages. A prompt then travels in one send, while the ends free more and are idle."""
-    steps = [move for _ in range(3) for move in (moves.Arrive(2), moves.Deliver(2))]
+    steps: list[Move] = [move for _ in range(3) for move in (moves.Arrive(2), moves.Deliver(2))]
     steps += [moves.Finish("prefill", 2), moves.Finish("decode", 1), *(moves.Finish(role, 0) for role in ROLES)]
     steps += [moves.Arrive(7), moves.Compute(0, 7), moves.Send(0), *(moves.Finish(role, 0) for role in ROLES)]
     steps += [moves.Idle(), moves.Copy(0), moves.Idle()]

@@ -60,6 +60,7 @@ class Memory:
     def __init__(self, allocator: Any, config: TransferConfig, role: str) -> None:
         self._role, self._is_unified, self.sides = role, config.kv == "unified", sides(config)
         pool, described = allocator.get_kvcache(), config.pool()
+        self._views: list[list[Tensor]]
         if described is None:
             self._views = [[allocator.buffer]] * 2
         elif config.kv == "swa":
@@ -87,7 +88,9 @@ class Memory:
             return
         for side, views in zip(self.sides, self._views, strict=True):
             rows = vector[side.start : side.start + side.num_slots * side.width].view(side.num_slots, -1)
-            for view, part in zip(views, rows.split([each.nbytes // side.num_slots for each in views], 1), strict=True):
+            for view, part in zip(
+                views, torch.split(rows, [each.nbytes // side.num_slots for each in views], 1), strict=True
+            ):
                 bits(view).copy_(part.flatten().view(bits(view).dtype).view(view.shape))
 
     def register(self, number: int, infos: BufferInfos) -> "Registered":

@@ -10,6 +10,7 @@ import torch
 from kvconform.conformance.lifecycle.transfer import rules
 from kvconform.conformance.lifecycle.transfer.memory import KV, SIDE_NAMES, STATE, Memory, marks
 from kvconform.contract import Backend, IllegalCallError
+from kvconform.contract.allocators import ExtendingAllocator
 from kvconform.contract.configs import Config
 from kvconform.contract.lifecycle.transfer import ROLES, MovingAllocator, Pages, Role, TransferConfig, TransferEnd
 from kvconform.contract.lifecycle.transfer import TransferReq as Req
@@ -149,19 +150,17 @@ class Servers:
         return slots.tolist()
 
     def _grow(self, row: torch.Tensor, length: int) -> torch.Tensor | None:
-        allocator, page, start = self.allocators["prefill"], self.config.page_size, len(row)
+        allocator: ExtendingAllocator = self.allocators["prefill"]
+        page, start = self.config.page_size, len(row)
         needed = length + -length % page - (start + -start % page)
         if self.config.kv != "unified" and needed > allocator.available_size():
             return None
-        slots: torch.Tensor | None
         if page == 1:
-            slots = allocator.alloc(needed)
-        else:
-            prefix, whole = torch.tensor([start]), torch.tensor([length])
-            last_loc = row[-1:] if start else torch.tensor([-1], device=self._device)
-            lengths = prefix.to(self._device), prefix, whole.to(self._device), whole
-            slots = allocator.alloc_extend(*lengths, last_loc, length - start)
-        return slots
+            return allocator.alloc(needed)
+        prefix, whole = torch.tensor([start]), torch.tensor([length])
+        last_loc = row[-1:] if start else torch.tensor([-1], device=self._device)
+        lengths = prefix.to(self._device), prefix, whole.to(self._device), whole
+        return allocator.alloc_extend(*lengths, last_loc, length - start)
 
     def send(self, name: str) -> Pages | None:
         request = self._request(name)
@@ -246,7 +245,7 @@ class Servers:
         _require(request.progress.is_in_flight("prefill"), "nothing was sent")
         self._uses("get_contiguous_buf_infos", "get_state_buf_infos", "read_page")
         assert request.destination is not None
-        copies, runs = [], 0
+        copies, runs = list[tuple[torch.Tensor, torch.Tensor]](), 0
         for chunk in request.chunks:
             first, request.pages_copied = request.pages_copied, request.pages_copied + len(chunk.page_indices)
             pairs = {KV: (chunk.page_indices, request.destination.page_indices[first : request.pages_copied])}

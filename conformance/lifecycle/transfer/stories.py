@@ -100,7 +100,11 @@ def _plain_stories() -> Iterator[Case]:
         step(op.PreAlloc("d"), None, decode_available=[2]),
         step(op.Release("decode", "a")),
         step(op.PreAlloc("b"), [7, 8, 1, 2, 3], decode_requests={"b": _held(1, 5), "c": _held(2, 2)}),
-        **standard | {"size": 8, "page_size": 1, "max_requests": 1, "pre_alloc_size": 1},
+        size=8,
+        page_size=1,
+        max_requests=1,
+        pre_alloc_size=1,
+        **standard,
     )
     index: dict[str, Any] = standard | {"kv": "dsa", "page_size": 64, "size": 256, "max_context_len": 130}
     yield EXAMPLES.story(

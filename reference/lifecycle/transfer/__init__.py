@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from kvconform.contract.allocators import SwaAllocator
 from kvconform.contract.lifecycle.transfer import Block, PageIndices, Pages, Role, TransferConfig, TransferReq
 from kvconform.contract.pools import BufferInfos
 from kvconform.reference.allocators.rows import pages_for
@@ -85,16 +86,14 @@ class TransferEnd:
         return bool(self._config.kv == "unified" or full <= allocator.available_size())
 
     def _take_slots(self, prefix: list[int], length: int, tail_len: int) -> Tensor | None:
-        allocator, count = self.token_to_kv_pool_allocator, length - len(prefix)
-        starts, ends, last_loc = as_tensor([len(prefix)]), as_tensor([length]), as_tensor(prefix[-1:] or [-1])
-        slots: Tensor | None
+        allocator: SwaAllocator = self.token_to_kv_pool_allocator
+        count = length - len(prefix)
         if self._page_size == 1:
-            slots = allocator.alloc(count)
-        elif self._has_tail:
-            slots = allocator.alloc_extend_swa_tail(starts, starts, ends, ends, last_loc, count, tail_len)
-        else:
-            slots = allocator.alloc_extend(starts, starts, ends, ends, last_loc, count)
-        return slots
+            return allocator.alloc(count)
+        starts, ends, last_loc = as_tensor([len(prefix)]), as_tensor([length]), as_tensor(prefix[-1:] or [-1])
+        if self._has_tail:
+            return allocator.alloc_extend_swa_tail(starts, starts, ends, ends, last_loc, count, tail_len)
+        return allocator.alloc_extend(starts, starts, ends, ends, last_loc, count)
 
     # Naming pages
 
