@@ -1,7 +1,7 @@
 """The calls that write and read a KV pool's rows, as a trace has them."""
 
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import torch
@@ -198,7 +198,8 @@ class Backup(Operation, frozen=True):
 
 
 class Restore(Operation, frozen=True):
-    op, rule, target_fields = "load_cpu_copy", rules.BACKUP, ("indices",)
+    op, rule = "load_cpu_copy", rules.BACKUP
+    target_fields: ClassVar[tuple[str, ...]] = ("indices",)
     backup: str
     indices: list[Int]
 

@@ -162,7 +162,7 @@ def _other_cases() -> Iterator[Case]:
             traffic = next(each for each in family.traffic if each.component is component)
             first = next(iter(traffic.variants.values()))
             has_keys = dtype == _E4M3 and "fp8_dtype" in component.config_type.__struct_fields__
-            fields = first.fields | {"dtype": dtype} | ({"fp8_dtype": dtype} if has_keys else {})
+            fields: dict[str, Any] = first.fields | {"dtype": dtype} | ({"fp8_dtype": dtype} if has_keys else {})
             long = {f"{dtype}-long": Variant("deep", 2 * first.length, **fields)}
             yield from only_with(Traffic(component, traffic.draw, long).cases(), dtype)
 

@@ -55,7 +55,7 @@ def _padded(operation: Any) -> Any:
     match operation:
         case op.MoveSlots(targets, sources) | Transfer(targets, sources) if sources:
             return type(operation)([-1, *targets, -1], [-1, *sources, sources[0]])
-        case Operation(op="load_cpu_copy", target_fields=("indices",)) if operation.indices:
+        case _ if operation.op == "load_cpu_copy" and operation.target_fields and operation.indices:
             return msgspec.structs.replace(operation, indices=[-1, *operation.indices[1:]])
     return operation.padded_with_minus_one()
 

@@ -90,8 +90,8 @@ def _host(config: Any) -> list[Move]:
 
 
 def _pools(family: Family, writes: Callable[[Any], list[Move]], *fields: dict[str, Any]) -> Iterator[Pool]:
-    """Pairs each of the family's components with its fields."""
-    for component, own in zip(family.components, fields, strict=True):
+    """Pairs the family's first components with their fields."""
+    for component, own in zip(family.components[: len(fields)], fields, strict=True):
         draw = next(traffic.draw for traffic in family.traffic if traffic.component is component)
         yield Pool(component, draw, own, writes)
 
@@ -105,5 +105,5 @@ POOLS = [
     Pool(
         DSA, packed.FAMILY.traffic[0].draw, msgspec.structs.asdict(packed.CONFIGS["other-rows"][0]), _packed, "-plain"
     ),
-    *_pools(Family([host.HOST_MHA, host.HOST_MLA], [], host.FAMILY.traffic), _host, _ROWS | _HEADS, _LATENT),
+    *_pools(host.FAMILY, _host, _ROWS | _HEADS, _LATENT),
 ]

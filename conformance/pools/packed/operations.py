@@ -95,7 +95,8 @@ class NoBackup(Operation, frozen=True):
 class Restore(pool_op.Restore, frozen=True):
     """Its slots are a row from the start of a page, so none is padding."""
 
-    rule, target_fields = rules.DSA_POOL_BACKUP, ()
+    rule = rules.DSA_POOL_BACKUP
+    target_fields = ()
 
 
 class Transfer(Operation, frozen=True):
