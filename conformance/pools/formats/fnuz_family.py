@@ -14,11 +14,11 @@ from kvconform.conformance.pools import sweeps
 from kvconform.conformance.pools.components import MHA, MLA
 from kvconform.conformance.pools.dcp import family as dcp
 from kvconform.conformance.pools.formats.declared import only_with
-from kvconform.conformance.pools.formats.pools import POOLS, Pool
+from kvconform.conformance.pools.formats.pools import BUILT_ON_OTHERS, POOLS, Pool
 from kvconform.conformance.pools.packed import family as packed
 from kvconform.conformance.pools.packed import moves as packed_moves
 from kvconform.conformance.pools.packed import operations as packed_op
-from kvconform.conformance.pools.packed.components import DSA, KEYS
+from kvconform.conformance.pools.packed.components import DSA, DSV4, KEYS
 from kvconform.conformance.pools.packed.stories import PACKED, has_bytes, index_keys, pack, sparse_row
 from kvconform.conformance.pools.stories import row_of_bytes, rows, stores_as
 from kvconform.conformance.tiers import family as tiers
@@ -145,7 +145,8 @@ def _pool_cases() -> Iterator[Case]:
         if "fp8_dtype" in pool.fields and dtype == _E4M3:
             fields["fp8_dtype"] = dtype
         if dtype in fields.values():
-            short = {f"{dtype}-each-write": Variant("standard" if dtype == _E4M3 else "deep", 0, **fields)}
+            is_deep = dtype == _E5M2 or (pool.component.name in BUILT_ON_OTHERS and pool.component is not DSV4)
+            short = {f"{dtype}-each-write": Variant("deep" if is_deep else "standard", 0, **fields)}
             yield from only_with(
                 Traffic(pool.component, partial(_each_write, pool), short, kind="sweep").cases(),
                 dtype,

@@ -13,16 +13,13 @@ from kvconform.conformance.pools import moves
 from kvconform.conformance.pools import operations as op
 from kvconform.conformance.pools.components import MHA, MLA
 from kvconform.conformance.pools.formats.declared import only_with
-from kvconform.conformance.pools.formats.pools import POOLS, Pool
+from kvconform.conformance.pools.formats.pools import BUILT_ON_OTHERS, POOLS, Pool
 from kvconform.conformance.pools.packed.operations import Transfer
 from kvconform.conformance.pools.stories import read, rows
 from kvconform.engine.component import Component, Operation
 from kvconform.engine.context import IndexForm
 from kvconform.engine.scenario import Call, Case, Level, Move, Scenario, Session, T
 from kvconform.engine.values import Value
-
-_BUILT_ON_OTHERS = ("pool.dsv4", "pool.hisparse_dsa", "pool.hisparse_c4", "pool.mla_indexed", "pool.hybrid_linear")
-"""These pools write as other pools do, whose cases with int32 slots are at the standard level."""
 
 
 class PadWithMinusOne(Move, frozen=True):
@@ -81,7 +78,7 @@ def _traffic(pool: Pool, component: Component, random: Random, length: int, **fi
 def _drawn_cases() -> Iterator[Case]:
     for pool in POOLS:
         page = {"page_size": pool.fields["page_size"]}
-        level: Level = "deep" if pool.suffix or pool.component.name in _BUILT_ON_OTHERS else "standard"
+        level: Level = "deep" if pool.suffix or pool.component.name in BUILT_ON_OTHERS else "standard"
         wide, narrow = Variant("standard", 0, **page), Variant(level, 0, IndexForm("int32"), **page)
         variants: dict[Any, dict[str, Variant]] = {_each_write: {"minus-one-int64": wide, "minus-one-int32": narrow}}
         if not pool.component.name.startswith("pool.host"):  # Their traffic loads whole pages, and has no padding.

@@ -21,6 +21,9 @@ from kvconform.contract.pools.dsa import DsaConfig
 from kvconform.engine.component import Component
 from kvconform.engine.scenario import Move, Scenario
 
+BUILT_ON_OTHERS = ("pool.dsv4", "pool.hisparse_dsa", "pool.hisparse_c4", "pool.mla_indexed", "pool.hybrid_linear")
+"""These pools write as other pools do, so they have fewer cases at the standard level."""
+
 _SLOTS = [0, 5, 0, 0, 9, 6, 0]
 """Padding comes first, last and twice in a row, so a write that stops at it or drops its slots alone goes wrong."""
 _PAIRS = [(5, 9), (9, 5), (7, 6)]
