@@ -77,9 +77,9 @@ def test_a_port_can_replace_each_kernel(kernel):
     assert run(scenario, REFERENCE, idle).failure.rule.id.startswith("speculative.")
 
 
-def test_a_port_that_reads_targets_from_the_table_passes_without_the_function_for_fronts():
+def test_a_port_that_reads_targets_from_the_table_passes_if_it_leaves_out_reused_rows():
     port = load_backend("kvconform.faults:move_targets_from_a_reused_row", "cpu")
-    case, left_out = CASES["traffic/page16"], [(NAME, op.FillFronts.op)]
+    case, left_out = CASES["traffic/page16"], [(NAME, op.MoveAfterReuse.op)]
     assert run(case.scenario(0), REFERENCE, port).failure.rule.id == "speculative.move"
     (scenario,) = plan(case, 0, replace(REFERENCE, left_out=left_out)).scenarios
     made = run(scenario, REFERENCE, replace(port, left_out=left_out))

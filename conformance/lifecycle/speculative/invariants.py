@@ -68,7 +68,7 @@ def _check_reads_back(call: op.MoveAccepted, before: State, after: State) -> Non
     requests = zip(call.req_pool_indices, call.seq_lens, call.accept_index, strict=True)
     for request, (row, seq_len, path) in enumerate(requests):
         due = _read(before, [call.out_cache_loc[index] for index in path if index >= 0])
-        if row in call.reused_rows:
+        if call.is_reused(row):
             slots = call.out_cache_loc[request * width :][: len(due)]
         else:
             slots = _cells(after, row, seq_len, seq_len + len(due))

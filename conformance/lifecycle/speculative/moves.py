@@ -176,11 +176,7 @@ class Verify(_Verifying, frozen=True):
     """The least number of accept indices for each request."""
     by: Finder = "known"
     reuses_a_row: bool = False
-    """The first request has finished, and a new one takes its row before the move.
-
-    Only a move that takes its targets from the windows survives that. So this step first calls the function that
-    does so, and is left out for a backend that lacks it.
-    """
+    """The first request has finished, and a new one takes its row before the move."""
 
     def finish(
         self, session: Session, rows: list[int], seq_lens: list[int], slots: list[int], paths: list[list[int]]
@@ -192,13 +188,11 @@ class Verify(_Verifying, frozen=True):
             ends = [seq_len + width for seq_len in seq_lens]
             slots = session.call(op.ReadRuns(rows, seq_lens, ends, width)).tensor.tolist()
         server.write(session, slots)
-        if self.reuses_a_row:
-            session.call(op.FillFronts(counts, slots))
         server.lengths |= {row: seq_len + more for row, seq_len, more in zip(rows, seq_lens, counts, strict=True)}
-        if reused := rows[: self.reuses_a_row]:
+        arguments = _padded(paths, min(self.depth, width)), slots, [each - 1 for each in counts], rows, seq_lens
+        if self.reuses_a_row:
             server.admit(session, {rows[0]: seq_lens[0] + 1}, width)
-        indices = _padded(paths, min(self.depth, width))
-        session.call(op.MoveAccepted(indices, slots, [each - 1 for each in counts], rows, seq_lens, reused))
+        session.call(op.MoveAfterReuse(*arguments, rows[:1]) if self.reuses_a_row else op.MoveAccepted(*arguments))
 
 
 class FindSources(_Verifying, frozen=True):

@@ -220,8 +220,10 @@ class MoveAccepted(_Accepting, frozen=True):
     num_correct_drafts: list[Int]
     req_pool_indices: list[Int]
     seq_lens: list[Int]
-    reused_rows: list[Int] = msgspec.field(default_factory=list)
-    """The rows that have gone to new requests since the verify step, and so no longer name the windows."""
+
+    def is_reused(self, row: int) -> bool:
+        """Says whether this row has gone to a new request since the verify step, and so no longer has the window."""
+        return False
 
     def run(self, subject: Stage, context: Context) -> Value:
         self._check_windows(subject)
@@ -241,9 +243,19 @@ class MoveAccepted(_Accepting, frozen=True):
         stage.check_distinct(self.out_cache_loc)
         width, rest = divmod(len(self.out_cache_loc), len(self.seq_lens) or 1)
         requests = enumerate(zip(self.req_pool_indices, self.seq_lens, strict=True))
-        runs = {at: (row, start, start + width) for at, (row, start) in requests if row not in self.reused_rows}
+        runs = {at: (row, start, start + width) for at, (row, start) in requests if not self.is_reused(row)}
         if not rest and stage.reserved([*runs.values()]) != [self.out_cache_loc[at * width :][:width] for at in runs]:
             raise BadInputError("out_cache_loc is not the slots that follow each request's prefix")
+
+
+class MoveAfterReuse(MoveAccepted, frozen=True):
+    """The same call, once some of its rows have new requests. A move that reads the table must leave this out."""
+
+    op = "move_after_row_reuse"
+    reused_rows: list[Int]
+
+    def is_reused(self, row: int) -> bool:
+        return row in self.reused_rows
 
 
 class FillFronts(_Call, frozen=True):
@@ -335,5 +347,5 @@ class FilterFinished(_Call, frozen=True):
 
 ALL: list[type[Operation]] = [
     *(WriteKv, Reserve, ReadRuns, ReadWindows, ReadContiguous, PrepareDraft, CopyTails),
-    *(FillAccepted, FillFronts, MoveAccepted, CountSpare, SplitWindows, AlignMask, FilterFinished),
+    *(FillAccepted, FillFronts, MoveAccepted, MoveAfterReuse, CountSpare, SplitWindows, AlignMask, FilterFinished),
 ]

@@ -74,7 +74,7 @@ def stories() -> Iterator[Case]:
         step(op.FillFronts([0, 4], _WINDOWS), [40, 41, 42, 43, *[UNSET] * 4]),
         step(op.Reserve([3], [0], [8], [48, 49, 50, 51, 52, 53, 54, 55])),
         step(
-            op.MoveAccepted([[0, 3], [4, -1]], _WINDOWS, [1, 0], [3, 1], [3, 0], reused_rows=[3]),
+            op.MoveAfterReuse([[0, 3], [4, -1]], _WINDOWS, [1, 0], [3, 1], [3, 0], reused_rows=[3]),
             {"targets": [8], "sources": [10]},
         ),
         level="standard",

@@ -217,7 +217,7 @@ class SpeculativeIndices:
     ) -> None:
         """Keeps the rest of the last kept token's page. Rules: speculative.spare, speculative.whole-pages."""
         preconditions.evict_mask(seq_lens, evict_mask, page_size, num_draft_tokens)
-        for seq_len, flags in zip(as_list(seq_lens), evict_mask.split(num_draft_tokens), strict=True):
+        for seq_len, flags in zip(as_list(seq_lens), evict_mask.view(-1, num_draft_tokens), strict=True):
             last_page = (seq_len + flags.tolist().count(False) - 1) // page_size
             for token in range(num_draft_tokens):
                 if (seq_len + token) // page_size == last_page:

@@ -93,7 +93,7 @@ def evict_mask(seq_lens: Tensor, mask: Tensor, page_size: int, width: int) -> No
     _lengths(seq_lens, page_size)
     tree(num_draft_tokens=width)
     require((mask.dtype, mask.shape) == (torch.bool, (len(seq_lens) * width,)), "expected a bool for each token")
-    require(not any(flags.all() for flags in mask.split(width)), "a request keeps no token")
+    require(not mask.view(-1, width).all(1).any(), "a request keeps no token")
 
 
 def _lengths(seq_lens: Tensor, page_size: int) -> None:

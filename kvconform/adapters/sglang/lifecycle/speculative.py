@@ -158,7 +158,7 @@ def _function(sglang: Installation, operation: str) -> Callable[..., Any] | None
     if found := _find(sglang, operation, num_arguments):
         if operation in _BY_DEVICE and _needs_a_branch(sglang):
             return partial(_on_the_triton_branch, sglang, found)
-        return partial(_WRAPPERS[operation], found) if operation in _WRAPPERS else found  # type: ignore[no-any-return]
+        return partial(_WRAPPERS[operation], found) if operation in _WRAPPERS else found
     if operation in _CALLERS and (found := _find(sglang, *_CALLERS[operation][:2])):
         return partial(_CALLERS[operation][2], found)
     return None
@@ -202,11 +202,14 @@ class Functions:
 def _left_out(sglang: Installation) -> list[str]:
     unfit = [*_BY_DEVICE] if sglang.simulated else []  # Ascend's operator has no stand-in.
     unfit += [] if sglang.device.type in ("cpu", "cuda") else _FREEING
-    return [name for name in _OPERATIONS if name in unfit or not _function(sglang, name)]
+    missing = [name for name in _OPERATIONS if name in unfit or not _function(sglang, name)]
+    # A release without the function for fronts takes the move's targets from the request table.
+    reads_the_table = {"fill_front_out_cache_loc_func", "move_accept_tokens_to_target_kvcache"} & {*missing}
+    return missing + ["move_after_row_reuse"] * bool(reads_the_table)
 
 
 def _obstacle(sglang: Installation) -> str | None:
-    if _left_out(sglang) == _OPERATIONS:
+    if {*_OPERATIONS} <= {*_left_out(sglang)}:
         return "; ".join(["this SGLang has none of the speculative functions", *_modules(sglang)[1]])
     if not (_flags(sglang) or _needs_a_branch(sglang) or _has_ported_code(sglang)):
         return "SGLang's speculative functions have no branch for this device, and no plug-in supplies one"
