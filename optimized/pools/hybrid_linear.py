@@ -80,12 +80,12 @@ class HybridLinearPool:
         rows = self.full_kv_pool.get_cpu_copy(indices)
         if mamba_indices is None:
             return _Snapshot(rows)
-        return _Snapshot(rows, mamba_indices.numel(), self.mamba_pool.get_cpu_copy(torch.atleast_1d(mamba_indices)))
+        return _Snapshot(rows, mamba_indices.numel(), self.mamba_pool.get_cpu_copy(mamba_indices.flatten()))
 
     def load_cpu_copy(self, cache_cpu: _Snapshot, indices: Tensor, mamba_indices: Tensor | None = None) -> None:
         """Checks the state slots first, as the states are written only after the rows have changed."""
         check(isinstance(cache_cpu, _Snapshot), "the backup is from another kind of pool")
-        states = None if mamba_indices is None or cache_cpu.num_states is None else torch.atleast_1d(mamba_indices)
+        states = None if mamba_indices is None or cache_cpu.num_states is None else mamba_indices.flatten()
         if states is not None:
             check(check_vectors(states) == cache_cpu.num_states, "the copy does not have one state for each slot")
             if self._debug:

@@ -10,7 +10,10 @@ from kvconform.engine.scenario import Call, Case
 
 TRACKING: dict[str, Any] = {"mamba_size": 8, "enable_mamba_extra_buffer": True}
 TRACKING |= {"mamba_chunk_size": 4, "mamba_track_interval": 4}
-_LAZY = TRACKING | {"enable_mamba_extra_buffer_lazy": True}
+
+
+def _tracking(**changes: Any) -> dict[str, Any]:
+    return TRACKING | changes
 
 
 def _tracked(seqlen: int | None, last: int, following: int) -> dict[str, Any]:
@@ -26,6 +29,20 @@ def _decodes(first: int, last: int, **state: Any) -> list[Call]:
 def _node(start: int, first_slot: int, last_slot: int, state: int, locks: int = 0) -> dict[str, Any]:
     slots = span(first_slot, last_slot)
     return {"start": start, "slots": slots, "locks": locks, "mamba_slot": state, "mamba_locks": locks}
+
+
+def _short_request(survivor: dict[str, Any]) -> list[Call]:
+    """Request `a` adds one token to the prefix of `b`, and ends after `c`. An eviction shows which prefix is newer."""
+    return [
+        *prefilled("b", span(1, 4)),
+        step(op.Release("b")),
+        *admitted("a", span(1, 5), match=span(4, 7)),
+        *prefilled("c", span(11, 14)),
+        step(op.Release("c")),
+        step(op.Extend(["a"], [5], [None])),
+        step(op.Release("a")),
+        step(op.MakeRoom(28), tree=[survivor]),
+    ]
 
 
 def cases() -> Iterator[Case]:
@@ -60,9 +77,19 @@ def _untracked_stories() -> Iterator[Case]:
         *prefilled("a", span(1, 4), 5),
         step(op.Release("a"), tree=[_node(0, 4, 7, 1)]),
         *admitted("b", span(1, 6), match=span(4, 7)),
+        *prefilled("c", span(11, 18)),
+        step(op.Release("c"), evictable_size=0),
         mamba_size=4,
         is_eagle=True,
     )
+    yield story(
+        "a-state-that-has-moved-on-is-not-shared",
+        *prefilled("a", span(1, 4), 5),
+        step(op.Decode(["a"], [6])),
+        step(op.CacheUnfinished("a"), tree=[]),
+        mamba_size=4,
+    )
+    yield story("a-key-cut-back-to-its-match-is-a-use", *_short_request(_node(0, 4, 7, 1)), mamba_size=8)
 
 
 def _extend_stories() -> Iterator[Case]:
@@ -95,13 +122,13 @@ def _extend_stories() -> Iterator[Case]:
         step(op.Release("b"), evictable_size=8),
         step(op.Release("c"), evictable_size=12),
         max_requests=3,
-        **TRACKING | {"mamba_size": 9},
+        **_tracking(mamba_size=9),
     )
     yield story(
         "a-page-of-two-chunks-has-one-depth",
         *prefilled("a", span(1, 7), tracking=_tracked(4, 0, 1)),
         step(op.Release("a"), tree=[_node(0, 4, 7, 2)]),
-        **TRACKING | {"mamba_chunk_size": 2},
+        **_tracking(mamba_chunk_size=2),
     )
     yield story(
         "chunks-count-from-the-start-of-the-extend",
@@ -120,18 +147,37 @@ def _extend_stories() -> Iterator[Case]:
         step(op.CacheUnfinished("a", chunked=True)),
         step(op.Extend(["a"], [11], [None]), tracking=_tracked(8, 0, 1)),
         step(op.Release("a"), evictable_size=8),
-        **TRACKING | {"mamba_chunk_size": 2},
+        **_tracking(mamba_chunk_size=2),
     )
     for rule, depth in (("branch", 4), ("prompt_end", 8)):
         yield story(
             f"snapshot-{rule.replace('_', '-')}",
             *prefilled("b", span(1, 8)),
             step(op.Release("b")),
-            *prefilled("a", [*span(1, 6), 20, 21, 22], tracking=_tracked(depth, 0, 1)),
+            *prefilled("a", [*span(1, 6), 20, 21], tracking=_tracked(depth, 0, 1)),
             step(op.Release("a"), mamba_evictable_size=2),
             snapshot_rule=rule,
             **TRACKING,
         )
+    yield story(
+        "a-branch-inside-a-chunk-is-not-tracked",
+        *prefilled("b", span(1, 8)),
+        step(op.Release("b")),
+        *admitted("a", [*span(1, 6), *span(20, 27)]),
+        step(op.Extend(["a"], [1], [None])),
+        step(op.CacheUnfinished("a", chunked=True)),
+        step(op.Extend(["a"], [10], [None]), tracking=_tracked(9, 0, 1)),
+        page_size=1,
+        **TRACKING,
+    )
+    yield story(
+        "one-state-per-path-waits-for-the-release",
+        *prefilled("a", span(1, 5)),
+        step(op.CacheUnfinished("a"), tree=[], tracking=_tracked(4, 0, 1)),
+        step(op.Release("a"), tree=[_node(0, 4, 7, 2)]),
+        state_rule="one_per_path",
+        **TRACKING,
+    )
     yield story(
         "a-retracted-request-forgets-what-it-tracked",
         *prefilled("a", span(1, 5)),
@@ -150,7 +196,7 @@ def _decode_stories() -> Iterator[Case]:
         *_decodes(7, 12, tracking=_tracked(4, 0, 1)),
         *_decodes(13, 14, tracking=_tracked(12, 1, 0)),
         step(op.Release("a"), tree=[_node(0, 4, 15, 3)]),
-        **TRACKING | {"mamba_chunk_size": 2, "mamba_track_interval": 6},
+        **_tracking(mamba_chunk_size=2, mamba_track_interval=6),
     )
     yield story(
         "a-verify-step-tracks-the-point-that-it-passes",
@@ -168,18 +214,27 @@ def _decode_stories() -> Iterator[Case]:
         *prefilled("a", span(1, 7), 8, tracking=_tracked(4, 0, 0), tracking_slots={"a": [2, -1]}),
         *_decodes(9, 9, tracking=_tracked(8, 1, 1), tracking_slots={"a": [-1, 3]}, mamba_available_size=6),
         step(op.Release("a"), tree=[_node(0, 4, 11, 3)], mamba_available_size=7),
-        **_LAZY,
+        **_tracking(enable_mamba_extra_buffer_lazy=True),
     )
-    for rule, cached in (("in_place", 1), ("evict", 0)):
+    yield story(
+        "a-lazy-batch-takes-its-slots-before-it-frees-any",
+        *prefilled("a", span(1, 3), 4),
+        *prefilled("b", span(11, 13), 14),
+        step(op.Decode(["a", "b"], [5, 15]), tracking_slots={"a": [-1, 5], "b": [-1, 6]}, mamba_available_size=2),
+        **_tracking(enable_mamba_extra_buffer_lazy=True, mamba_size=6),
+    )
+    for rule, cached in (("in_place", 2), ("evict", 1)):
         yield story(
             f"lazy-{rule.replace('_', '-')}",
             *prefilled("b", span(21, 24)),
             step(op.Release("b")),
+            *prefilled("c", span(31, 34)),
+            step(op.Release("c")),
             *prefilled("a", span(1, 7), 8, mamba_available_size=0),
             *_decodes(9, 9, mamba_evictable_size=cached),
             step(op.Release("a"), evictable_size=4 * cached + 8),
             lazy_rule=rule,
-            **_LAZY | {"mamba_size": 3},
+            **_tracking(enable_mamba_extra_buffer_lazy=True, mamba_size=4),
         )
     yield story(
         "lazy-evict-skips-with-no-slot",
@@ -187,7 +242,7 @@ def _decode_stories() -> Iterator[Case]:
         *_decodes(9, 9, tracking=_tracked(4, 0, 0)),
         step(op.Release("a"), evictable_size=4),
         lazy_rule="evict",
-        **_LAZY | {"mamba_size": 2},
+        **_tracking(enable_mamba_extra_buffer_lazy=True, mamba_size=2),
     )
     for rule, tree in (("latest", []), ("previous", [_node(0, 4, 7, 2)]), ("previous_or_prefix", [_node(0, 4, 7, 2)])):
         yield story(
@@ -195,21 +250,15 @@ def _decode_stories() -> Iterator[Case]:
             *prefilled("a", span(1, 7), 8),
             *_decodes(9, 9, tracking=_tracked(8, 1, 0)),
             step(op.Release("a", reasoning=True), tree=tree),
+            *prefilled("b", [21], tracking_slots={"b": [1, 3 if tree else 2]}),
             strip_thinking_cache=True,
             finish_rule=rule,
-            **TRACKING,
+            **_tracking(mamba_size=4),
         )
     for rule, survivor in (("previous", _node(0, 8, 11, 6)), ("previous_or_prefix", _node(0, 4, 7, 2))):
         yield story(
             f"a-short-request-under-{rule.replace('_', '-')}",
-            *prefilled("b", span(1, 4)),
-            step(op.Release("b")),
-            *admitted("a", span(1, 5), match=span(4, 7)),
-            *prefilled("c", span(11, 14)),
-            step(op.Release("c")),
-            step(op.Extend(["a"], [5], [None])),
-            step(op.Release("a")),
-            step(op.MakeRoom(28), tree=[survivor]),
+            *_short_request(survivor),
             finish_rule=rule,
             **TRACKING,
         )
