@@ -1,6 +1,5 @@
 """The block-scaled pools as the engine sees them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from kvconform.conformance.pools import operations as pool_op
@@ -53,11 +52,12 @@ class ScaledComponent(FieldComponent):
             layer_id, slot = config.start_layer + index[0], index[1] + 1
             is_target = any(slot in getattr(operation, name) for name in operation.target_fields)
             if not is_target or layer_id != getattr(operation, "layer_id", layer_id):
-                return rules.LAYOUT if observation.endswith("_scale") else pool_rules.STRAY_WRITE
+                stray = rules.LAYOUT if observation.endswith("_scale") else pool_rules.STRAY_WRITE
+                return pool_rules.MINUS_ONE if operation.pads_with(-1) else stray
         return rule_of(operation, config, observation)
 
-    def rules_of(self, config: Any, operation: Operation) -> Iterator[Rule]:
-        yield from (rules.LAYOUT, pool_rules.STRAY_WRITE)
+    def rules_of(self, config: Any, operation: Operation) -> list[Rule]:
+        return [*super().rules_of(config, operation), rules.LAYOUT, pool_rules.STRAY_WRITE]
 
 
 _COMMON: list[type[Operation]] = [

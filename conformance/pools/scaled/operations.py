@@ -121,7 +121,7 @@ class Read(Operation, frozen=True):
     def scales(self, subject: Any, config: Any, name: str) -> Tensor:
         fields = layout.fields(subject, config)
         field = fields.get(f"{name}_scale") or fields["kv_scale"]
-        return field.views[self.layer_id - config.start_layer][self.loc].cpu()
+        return field.views[field.layer_ids.index(self.layer_id)][self.loc].cpu()
 
 
 class ReadKeys(Read, frozen=True):

@@ -56,7 +56,7 @@ def _quantizers() -> Iterator[Case]:
     )
     yield _MHA.story(
         "nvfp4-divides-by-each-global-scale",
-        step(op.SetKv(3, [5], *[_row([6, -1.5], [24, 2])] * 2, k_scale=0.5, v_scale=4.0)),
+        step(op.SetKv(3, [5], _row([6, -1.5], [24, 2]), _row([6, -1.5], [24, 2]), k_scale=0.5, v_scale=4.0)),
         *(
             _holds("k", 80, "b7 00 00 00 00 00 00 00 17"),
             _holds("k_scale", 10, "40 50"),
@@ -108,7 +108,7 @@ def _layouts() -> Iterator[Case]:
 
 def _padding() -> Iterator[Case]:
     """These run where a backend declares slot -1. Its row must not land in the last slot, or in the layer before."""
-    row = _row(*[[1]] * 8)
+    row = _row(*[[1.0]] * 8)
     rows = TensorRecord(row.dtype, [2, 1, 128], row.base64 * 2)
     move = step(MoveSlots([-1, 5], [-1, 4]))
     for kv_format in KV_FORMATS:
@@ -160,7 +160,9 @@ def _illegal() -> Iterator[Case]:
     mha, mla = _MHA.but(fill=0), _MLA.but(fill=0, opening=opening)
     yield mha.illegal(
         "wrong-slots",
-        *(*opening, *of_slots, op.SetKv(3, [8], row, row), op.SetKv(3, [5, 5], pair, pair), op.SetKv(4, [5], row, row)),
+        *opening,
+        *of_slots,
+        *(op.SetKv(3, [8], row, row), op.SetKv(3, [5, 5], pair, pair), op.SetKv(4, [5], row, row)),
         kv_format="fp4_mx_block16",
     )
     wrong_rows = op.SetKv(3, [5], row, narrow), op.SetKv(3, [5], halves, halves), op.SetKv(3, [4, 5], row, row)

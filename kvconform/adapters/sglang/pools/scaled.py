@@ -115,7 +115,10 @@ class _MlaPool(_Pool):
 def _stand_ins(sglang: Installation, config: ScaledConfig) -> Iterator[None]:
     """Replaces what a quantizer gets from a GPU or a compiler, for the length of one call."""
     with ExitStack() as stack:
-        patch = lambda owner, name, new: stack.enter_context(mock.patch.object(owner, name, new))  # noqa: E731
+
+        def patch(owner: Any, name: str, new: Any) -> None:
+            stack.enter_context(mock.patch.object(owner, name, new))
+
         if config.kv_format == "fp4_mx_block16" and sglang.has(_FP4_MX):
             # Compiled, this works in float32. After a few shapes `torch.compile` gives up, and it then rounds to the
             # rows' dtype at each step. So it always runs as written, on float32 rows.
@@ -183,7 +186,7 @@ def mha(sglang: Installation, cls: Any, config: ScaledMhaConfig) -> Any:
     if not is_mxfp8 and v_head_dim != config.head_dim:
         raise UnsupportedError("SGLang's fp4 recipes give V the width of K")
     own = {"dtype": torch.float8_e4m3fn} if is_mxfp8 else _fp4_dtype() | {"quant_method": _recipe(sglang, config)}
-    own |= accepted(cls, v_head_dim=v_head_dim, enable_kv_cache_copy=True, kv_cache_layout="nhd")
+    own.update(accepted(cls, v_head_dim=v_head_dim, enable_kv_cache_copy=True, kv_cache_layout="nhd"))
     with declared_limits():
         pool = cls(config.size, head_num=config.head_num, head_dim=config.head_dim, **arguments(sglang, config) | own)
     if is_mxfp8 and config.page_size != 128 and sglang.device.type == "cpu":
