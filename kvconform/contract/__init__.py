@@ -25,15 +25,25 @@ from kvconform.contract.compressor import CompressStepConfig, CompressWindowsCon
 from kvconform.contract.configs import MhaConfig, MlaConfig, PagedConfig, ReqToTokenConfig, SwaConfig, TokenConfig
 from kvconform.contract.errors import BackendUnavailableError, IllegalCallError
 from kvconform.contract.lifecycle import LifecycleConfig
+from kvconform.contract.lifecycle.session import SessionConfig
+from kvconform.contract.lifecycle.speculative import SpeculativeConfig
+from kvconform.contract.lifecycle.transfer import TransferConfig
+from kvconform.contract.pools.dcp import DcpDsaConfig, DcpHostMlaConfig, DcpMhaConfig, DcpMlaConfig, widened_allocator
+from kvconform.contract.pools.decode_table import DecodeReqToTokenConfig
 from kvconform.contract.pools.dsa import DsaConfig, HiSparseDsaConfig
 from kvconform.contract.pools.dsv4 import Dsv4Config, Dsv4IndexConfig, Dsv4KvConfig, HiSparseC4Config
 from kvconform.contract.pools.host import HostMhaConfig, HostMlaConfig
+from kvconform.contract.pools.hybrid_linear import HybridLinearConfig
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
 from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
+from kvconform.contract.pools.scaled import ScaledMhaConfig, ScaledMlaConfig
 from kvconform.contract.pools.swa import SwaPoolConfig
 from kvconform.contract.tiers import InitLoadBackParams, RankError
 from kvconform.contract.tiers.configs import TieredConfig
-from kvconform.contract.tiers.retraction import HostLifecycleConfig, SwaHostConfig
+from kvconform.contract.tiers.controller import ControllerConfig
+from kvconform.contract.tiers.group import PoolSpec
+from kvconform.contract.tiers.retraction import HostLifecycleConfig, MambaHostConfig, SwaHostConfig
+from kvconform.contract.tiers.sidecars import SidecarTieredConfig
 from kvconform.contract.tiers.stores import FileStoreConfig, Scope, StoreConfig
 
 __all__ = [
@@ -42,7 +52,13 @@ __all__ = [
     "ChunkConfig",
     "CompressStepConfig",
     "CompressWindowsConfig",
+    "ControllerConfig",
+    "DcpDsaConfig",
+    "DcpHostMlaConfig",
+    "DcpMhaConfig",
+    "DcpMlaConfig",
     "DecodePlanConfig",
+    "DecodeReqToTokenConfig",
     "DsaConfig",
     "Dsv4Config",
     "Dsv4IndexConfig",
@@ -57,6 +73,7 @@ __all__ = [
     "HostLifecycleConfig",
     "HostMhaConfig",
     "HostMlaConfig",
+    "HybridLinearConfig",
     "HybridReqToTokenConfig",
     "IllegalCallError",
     "InitLoadBackParams",
@@ -65,6 +82,7 @@ __all__ = [
     "KVDemand",
     "LifecycleConfig",
     "MambaConfig",
+    "MambaHostConfig",
     "MambaRadixConfig",
     "MatchPrefixParams",
     "MatchResult",
@@ -75,13 +93,19 @@ __all__ = [
     "OutOfSlotsError",
     "PageHashConfig",
     "PagedConfig",
+    "PoolSpec",
     "PrefillPlanConfig",
     "RadixConfig",
     "RadixKey",
     "RankError",
     "Req",
     "ReqToTokenConfig",
+    "ScaledMhaConfig",
+    "ScaledMlaConfig",
     "Scope",
+    "SessionConfig",
+    "SidecarTieredConfig",
+    "SpeculativeConfig",
     "StoreConfig",
     "SwaConfig",
     "SwaHostConfig",
@@ -89,7 +113,9 @@ __all__ = [
     "SwaRadixConfig",
     "TieredConfig",
     "TokenConfig",
+    "TransferConfig",
     "UnifiedSwaConfig",
+    "widened_allocator",
 ]
 
 _OTHER_PATHS = {

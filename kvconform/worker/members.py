@@ -8,8 +8,19 @@ from kvconform.contract import Backend, allocators, caches, compressor, lifecycl
 from kvconform.contract.allocators import hisparse, mamba, unified
 from kvconform.contract.configs import Config
 from kvconform.contract.lifecycle import session, speculative, transfer
-from kvconform.contract.pools import dcp, decode_table, dsa, dsv4, host, hybrid_linear, hybrid_table, mla_indexed, swa
-from kvconform.contract.tiers import stores
+from kvconform.contract.pools import (
+    dcp,
+    decode_table,
+    dsa,
+    dsv4,
+    host,
+    hybrid_linear,
+    hybrid_table,
+    mla_indexed,
+    scaled,
+    swa,
+)
+from kvconform.contract.tiers import controller, stores
 from kvconform.engine.errors import UnsupportedError
 from kvconform.engine.scenario import Scenario
 
@@ -25,7 +36,9 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "cache.radix": (caches.PrefixCache,),
     "cache.swa_radix": (caches.SwaPrefixCache,),
     "cache.mamba_radix": (caches.MambaPrefixCache,),
+    "cache.tiered_sidecars": (tiers.SidecarTieredCache,),
     "cache.tiered": (tiers.TieredCache,),
+    "cache.mamba_host": (caches.MambaPrefixCache, lifecycle.HostRetraction),
     "cache.swa_host": (caches.SwaPrefixCache, lifecycle.HostRetraction),
     "compressor.decode_plan": (compressor.DecodePlanner,),
     "compressor.prefill_plan": (compressor.PrefillPlanner,),
@@ -42,6 +55,8 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "pool.mha": (pools.MhaPool,),
     "pool.mla": (pools.MlaPool,),
     "pool.mla_indexed": (mla_indexed.MlaIndexedPool,),
+    "pool.scaled_mha": (scaled.ScaledMhaPool,),
+    "pool.scaled_mla": (scaled.ScaledMlaPool,),
     "pool.swa": (swa.SwaPool,),
     "pool.dcp_mha": (dcp.DcpMhaPool,),
     "pool.dcp_mla": (dcp.DcpMlaPool,),
@@ -56,6 +71,7 @@ INTERFACES: dict[str, tuple[type, ...]] = {
     "pool.host_mha": (host.HostPool,),
     "pool.host_mla": (host.HostPool,),
     "speculative.indices": (speculative.SpeculativeIndices,),
+    "tiers.controller": (controller.Controller,),
     "storage.page_hash": (caches.PageHasher,),
     "storage.store": (stores.PageStore,),
     "storage.files": (stores.PageStore,),
