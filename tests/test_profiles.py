@@ -13,7 +13,7 @@ from kvconform.engine.plan import plan
 from kvconform.engine.runner import run
 from kvconform.reference.backend import REFERENCE
 
-OTHERS = [f"sglang-{name}" for name in ("0.5.0rc1", "0.5.14-ascend", "0.5.21", "1.0.1")]
+OTHERS = [f"sglang-{name}" for name in ("0.5.0rc1", "0.5.14-ascend", "0.5.21", "0.5.22", "1.0.1")]
 
 
 def test_the_profiles_that_run_here_have_every_value():
