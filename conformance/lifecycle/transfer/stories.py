@@ -106,6 +106,14 @@ def _plain_stories() -> Iterator[Case]:
         pre_alloc_size=1,
         **standard,
     )
+    yield EXAMPLES.story(
+        "the-last-free-page-is-taken",
+        *(_new("a", 5), _new("b", 9), _new("c", 8), step(op.PreAlloc("a"), decode_available=[4])),
+        step(op.PreAlloc("b", "a", 4), None, decode_available=[4]),
+        step(op.PreAlloc("c", "a", 4), [12, 13, 14, 15], decode_available=[0]),
+        size=12,
+        **standard,
+    )
     index: dict[str, Any] = standard | {"kv": "dsa", "page_size": 64, "size": 256, "max_context_len": 130}
     yield EXAMPLES.story(
         "index-pages-go-with-the-last-send",
