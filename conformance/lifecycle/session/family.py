@@ -6,7 +6,7 @@ from itertools import product
 from random import Random
 from typing import Any
 
-from kvconform.conformance.kit import SLOT_16, Do, Family, Options, Traffic, Variant, past_16_bits, weighted
+from kvconform.conformance.kit import SLOT_16, Do, Family, Options, Traffic, Variant, Weights, past_16_bits, weighted
 from kvconform.conformance.kit.fitting import fitted
 from kvconform.conformance.lifecycle import operations as lifecycle
 from kvconform.conformance.lifecycle.session import moves, stories
@@ -65,7 +65,7 @@ def _draw(component: Component, random: Random, num_moves: int, **fields: Any) -
     def tick() -> moves.Tick:
         return moves.Tick(random.randint(span, 4 * span), number(2 * span), random.random() < 0.3)
 
-    weights = {
+    weights: Weights = {
         tick: 10,
         moves.Admit: 1,
         lambda: say(name()): 7,
@@ -155,6 +155,7 @@ _VARIANTS |= {f"{name}-long": Variant("deep", 300, **fields) for name, fields in
 _FOLLOW_THE_PROFILE = set(SessionConfig.__struct_fields__).intersection(VALUES) - {"checkpoint_rule", "node_free_rule"}
 _OPTIONS = Options(
     1,
+    None,
     page_size=(1, 4),
     window=(False, True),
     mamba_size=(None, 11),

@@ -141,6 +141,29 @@ def _endings() -> Iterator[Case]:
 
 def _other_stacks() -> Iterator[Case]:
     yield story(
+        "with-checkpoints-a-chunk-is-shared-and-spare-slots-go-last",
+        *admitted("a", span(1, 6)),
+        step(Extend(["a"], [5], [None]), span(4, 8)),
+        step(op.CacheUnfinished("a", chunked=True), span(4, 8), protected_size=4),
+        step(Extend(["a"], [6], [7]), [9]),
+        step(SpecDecode(["a"], [14], [[8]]), span(10, 17)),
+        step(op.Abort("a"), available_size=28),
+        *admitted("b", [20]),
+        step(Extend(["b"], [1], [None]), [12]),
+        speculative=True,
+        checkpoint_rule="checkpoint",
+    )
+    yield story(
+        "a-turn-that-ends-just-inside-its-window-keeps-that-page",
+        *prefilled(span(1, 4), 5),
+        step(SpecDecode(["a"], [9], [span(6, 10)]), span(8, 12)),
+        step(Slide("a", 9), swa_available_size=24),
+        step(op.Finish("a", 1), held=held(1, 8, swa_tokens=4), full_available_size=24, swa_available_size=28),
+        size_swa=32,
+        sliding_window_size=4,
+        speculative=True,
+    )
+    yield story(
         "a-turn-that-ends-before-its-window-is-cut-at-a-page-edge",
         *prefilled(span(1, 5), 6),
         step(SpecDecode(["a"], [14], [span(7, 15)]), span(9, 17)),
