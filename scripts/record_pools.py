@@ -1,7 +1,7 @@
 """Records traces of the pools from the installed SGLang, on a CPU: `python scripts/record_pools.py FOLDER`.
 
 Every result and observation is SGLang's. The calls are those of seeded traffic, less the ones that need a GPU or
-meet a known defect. docs/pools.md lists what that leaves out.
+meet a known defect. docs/contract/pools.md lists what that leaves out.
 """
 
 import gzip

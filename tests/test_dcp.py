@@ -1,7 +1,5 @@
-"""The pools of decode context parallelism behind a real allocator, their configs, and their page of the manual."""
+"""The pools of decode context parallelism behind a real allocator, and their configs."""
 
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -79,11 +77,3 @@ def test_the_limits_of_a_trace_count_all_ranks(component, config, changes, messa
     component.check_size(small)
     with pytest.raises(BadInputError, match=message):
         component.check_size(msgspec.structs.replace(small, **changes))
-
-
-@pytest.mark.parametrize("page", ["context-parallel", "compressor"])
-def test_the_worked_example_of_a_page_runs(page):
-    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
-    example = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
-    assert "assert " in example
-    exec(example, {})

@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from kvconform import contract
 from kvconform.conformance.catalog import COMPONENTS, RULES
 from scripts import defects_page, rules_page
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_page_of_defects_is_current():
@@ -35,4 +37,12 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {file}#{anchor}"
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/contract/*.md")), ids=lambda page: page.stem)
+def test_the_examples_of_a_contract_page_run(page):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert "assert " in examples[0], "a contract page starts with an example that checks its results"
+    for example in examples:
+        exec(example, {})

@@ -1,9 +1,7 @@
-"""Streaming sessions: the manual's example, the reach of the generated cases, and corners that those leave out."""
+"""Streaming sessions: the reach of the generated cases, and corners that those leave out."""
 
-import re
 from array import array
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
@@ -29,12 +27,6 @@ def prefilled(backend, length):
     stack.alloc_for_extend([turn], [length], stack.tree_cache)
     stack.maybe_cache_unfinished_req(turn, stack.tree_cache)
     return stack, turn
-
-
-def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[1] / "docs" / "sessions.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    assert names["stack"].session_ids() == []
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)

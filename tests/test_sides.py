@@ -1,8 +1,6 @@
 """What lies beside the KV: old stores, real threads, the pools' own calls, and parts that do not fit."""
 
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -169,10 +167,3 @@ def test_device_pools_that_do_not_fit_are_refused(backend):
 def test_pools_that_do_not_fit_together_are_refused(words, pools):
     with pytest.raises(ValueError, match=words):
         ControllerConfig(page_size=2, pools=pools)
-
-
-def test_the_manuals_examples_run():
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/tiers.md").read_text(), re.DOTALL)
-    assert len(examples) == 3
-    for example in examples:
-        exec(example, {})

@@ -1,9 +1,7 @@
 """The depth of a Mamba state, through the public classes and with a model of this file's own."""
 
-import re
 from array import array
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -122,10 +120,3 @@ def test_the_hybrid_pool_copies_the_states_of_a_table(backend):
     no_slots = first.prefix_indices
     pool.load_cpu_copy(pool.get_cpu_copy(no_slots, first.kv.mamba_pool_idx), no_slots, second.kv.mamba_pool_idx)
     assert states_of(stack)[second.kv.mamba_pool_idx] == 3
-
-
-def test_the_examples_of_the_manual_run():
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/states.md").read_text(), re.DOTALL)
-    assert len(examples) == 2
-    for example in examples:
-        exec(example, {})

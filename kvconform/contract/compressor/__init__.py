@@ -1,7 +1,7 @@
 """The DeepSeek-V4 compressor: configs and interfaces, with SGLang's names and argument order.
 
 The compressor turns every `compress_ratio` tokens of a request into one row. Tokens that a later call needs wait
-in a state pool. A plan says which tokens finish a row and which are saved. docs/compressor.md has its bytes.
+in a state pool. A plan says which tokens finish a row and which are saved. docs/contract/compressor.md has its bytes.
 No call changes or keeps an argument, other than the state pool and `out`.
 
 A plan may also have `copy_(other)`, which overwrites its tensors in place with those of a plan of its ratio and size.

@@ -20,7 +20,7 @@ OPTIONS = {
     "timeout_rule": ("scaled", "flat"),
     "stop_rule": ("any_rank", "all_ranks"),
 }
-"""The first value of each is SGLang 0.5.19's, and the second 0.5.0rc1's. docs/tiers.md says what they mean."""
+"""The first value of each is SGLang 0.5.19's, and the second 0.5.0rc1's. docs/contract/tiers.md says what they mean."""
 
 ChainRule = Literal["tokens", "namespace"]
 """Whether the chain of page digests starts from nothing, or from a digest of `extra_key` and `cache_salt`."""
