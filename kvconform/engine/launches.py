@@ -195,3 +195,19 @@ def _hook(interpreter: Any) -> None:
     interpreter.InterpretedFunction.__getitem__ = watched_launch
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
     builder.set_grid_idx = enter_instance
+    _remember_builtins(interpreter)
+
+
+def _remember_builtins(interpreter: Any) -> None:
+    """Each launch searches all of `triton.language` for its builtins, which is a sixth of a small launch's time."""
+    if not (hasattr(interpreter, "_patch_builtin") and hasattr(interpreter, "_patch_attr")):
+        return
+    is_builtin = interpreter.tl.core.is_builtin
+    names = cache(lambda owner: [name for name, _ in inspect.getmembers(owner, is_builtin)])
+
+    def patch_builtins(owner: Any, *rest: Any) -> None:
+        for name in names(owner):
+            if is_builtin(member := getattr(owner, name)):  # Inside a launch, it has been replaced already.
+                interpreter._patch_attr(owner, name, member, *rest)
+
+    interpreter._patch_builtin = patch_builtins
