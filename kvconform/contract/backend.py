@@ -139,11 +139,14 @@ class Backend:
         """This backend with one component replaced. `cls` is called like any factory, with the config."""
         if self.adopt is not None:
             return self.adopt(self, component, cls)
+        # A tree frees through its allocator, and a port's may wait where kvconform's does not.
+        trees = [name for name in self.never_waits if name.startswith("cache.") and component.startswith("allocator.")]
+        unpromised = {name: Unpromised(self.never_waits[name]) for name in trees}
         return replace(
             self,
             factories={**self.factories, component: cls},
             implementations={**self.implementations, component: name_of(cls)},
-            never_waits={**self.never_waits, component: ()},
+            never_waits={**self.never_waits, **unpromised, component: ()},
             own_classes={*self.own_classes, component} if is_a_ports(cls) else set(self.own_classes) - {component},
         )
 
