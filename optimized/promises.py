@@ -8,7 +8,7 @@ _MAP = ("translate_loc_from_full_to_swa", "set_full_to_swa_mapping", "clear_full
 _HISPARSE = (*_ALLOCATE, "get_last_loc_compressed", "get_last_loc_hisparse_device")
 _ROWS = ("set_kv_buffer", "set_mla_kv_buffer", "get_mla_kv_buffer", "move_kv_cache")
 _TABLE = ("alloc", "alloc_rows", "write", "write_at", "get_last_loc")
-_LOOK_UP = ("match_prefix", "inc_lock_ref", "dec_lock_ref")
+_TREE = ("match_prefix", "inc_lock_ref", "dec_lock_ref", "insert", "evict", "evict_for_alloc")
 
 NEVER_WAITS = {
     "allocator.token": (*_ALLOCATE, *_FREE_SEGMENTS, "free", "free_group_end"),
@@ -35,7 +35,7 @@ NEVER_WAITS = {
     "compressor.prefill_plan": ("plan_on_device", "copy_"),
     "compressor.step": ("plan_decode", "plan_on_device", "compress"),
     "speculative.indices": tuple(name for name in vars(SpeculativeIndices) if not name.startswith("_")),
-    "cache.radix": _LOOK_UP,
-    "cache.swa_radix": _LOOK_UP,
-    "cache.mamba_radix": _LOOK_UP,
+    "cache.radix": _TREE,
+    "cache.swa_radix": _TREE,
+    "cache.mamba_radix": _TREE,
 }

@@ -1,13 +1,15 @@
 """The free pages of one pool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvconform.contract.configs import AllocatorConfig, ExtendingConfig
 from kvconform.optimized.allocators.batch import Batch, check_last_slots
 from kvconform.optimized.checks import check, check_none, check_range
+from kvconform.optimized.device import upload
 from kvconform.optimized.kernels import Kernels, Ring
 
 
@@ -28,6 +30,7 @@ class FreePages:
         self._need_sort = config.need_sort
         self._merge_rule = config.merge_rule if isinstance(config, ExtendingConfig) else None
         self._paged = paged
+        self._to_front = paged and not config.need_sort
         self._kernels = kernels
         self._ring = torch.empty(self.capacity, dtype=torch.int64, device=device)
         self._on_host = self._ring.numpy() if self._ring.is_cpu else None
@@ -36,6 +39,8 @@ class FreePages:
     def reset(self) -> None:
         torch.arange(1, self.capacity + 1, out=self._ring)
         self._head, self._ready, self._released = 0, self.capacity, 0
+        self._queued: list[Tensor] = []
+        self._sorts_queued = False
 
     def __len__(self) -> int:
         return self._ready + self._released
@@ -65,10 +70,16 @@ class FreePages:
             return self._ring.new_empty(0)
         return batch.launch(self._kernels, Ring(self._ring, start, self.page_size, self._on_host), last_loc, mapping)
 
-    def release(self, slots: Tensor) -> None:
-        """Frees slots in any order. A paged pool waits for the device here, to learn how many pages they are."""
+    def release(self, slots: Tensor, are_firsts: bool = False) -> None:
+        """Frees slots in any order.
+
+        A paged pool waits for the device to learn how many pages they are, unless each is the first of its page.
+        """
         if not self._paged:
             self.release_pages(slots)
+        elif are_firsts:
+            self.queue(slots, in_row_order=False)
+            self.settle()
         elif release_distinct := self._kernels.release_distinct:
             release_distinct(self._open, slots, self.page_size)
         else:
@@ -80,13 +91,38 @@ class FreePages:
 
     def release_segment(self, slots: Tensor, start_pos: int) -> None:
         """Frees a piece of a row with no wait. It has a page every `page_size` slots, so the host can count them."""
-        offset, count = self._span(slots, start_pos)
+        offset = start_pos % self.page_size
+        count = (offset + slots.numel() - 1) // self.page_size + 1
         self._kernels.release(self._open(count, self.page_size), slots, offset, count)
 
-    def segment_pages(self, slots: Tensor, start_pos: int) -> Tensor:
-        offset, count = self._span(slots, start_pos)
-        pages = self._ring.new_empty(count)
-        self._kernels.release(Ring(pages, 0, self.page_size), slots, offset, count)
+    def queue(self, firsts: Tensor, in_row_order: bool) -> None:
+        """Counts one free of the pages that these slots start. The next use of the ring must be `settle`."""
+        self._count_in(firsts.numel())
+        self._queued.append(firsts)
+        self._sorts_queued = self._paged and not in_row_order
+
+    def settle(self, translate: Callable[[Tensor], Tensor] | None = None) -> None:
+        """Writes all queued frees to the ring. If they named another pool's slots, `translate` gives this pool's."""
+        if not self._queued:
+            return
+        runs, self._queued = self._queued[::-1] if self._to_front else self._queued, []
+        firsts = torch.cat(runs)
+        pages = firsts if translate is None else translate(firsts)
+        if self.page_size > 1:
+            pages >>= self.page_size.bit_length() - 1
+        if self._sorts_queued:
+            pages = self._sort_runs(pages, [run.numel() for run in runs])
+        self._kernels.release(self._newest(count := pages.numel()), pages, 0, count)
+
+    def _sort_runs(self, pages: Tensor, lengths: list[int]) -> Tensor:
+        """Sorts each run of pages by itself. On a device, an offset for each run lets one sort do that."""
+        if self._on_host is None:
+            offsets = upload(np.repeat(np.arange(len(lengths)) * (self.capacity + 1), lengths), pages.device)
+            return (pages + offsets).sort().values - offsets
+        rest = pages.numpy()
+        for length in lengths:
+            rest[:length].sort()
+            rest = rest[length:]
         return pages
 
     def check_allocated(self, slots: Tensor, held_slots: Sequence[Tensor]) -> None:
@@ -101,10 +137,6 @@ class FreePages:
         num_slots = (self.capacity + 1) * self.page_size
         self.check_allocated(check_last_slots(batch, last_loc, self.page_size, num_slots), held_slots)
 
-    def _span(self, slots: Tensor, start_pos: int) -> tuple[int, int]:
-        offset = start_pos % self.page_size
-        return offset, (offset + slots.numel() - 1) // self.page_size + 1
-
     def _claim(self, count: int, estimate: int) -> int | None:
         """Gives the ring position of `count` pages, which are then no longer free."""
         if estimate > self._ready:
@@ -118,15 +150,21 @@ class FreePages:
 
     def _open(self, count: int, slots_per_entry: int = 1) -> Ring:
         """Gives the place where `count` freed pages are to be written."""
-        num_free = self._ready + self._released
-        check(num_free + count <= self.capacity, "more pages are freed than are allocated")
-        start = (self._head + num_free) % self.capacity
+        self._count_in(count)
+        return self._newest(count, slots_per_entry)
+
+    def _count_in(self, count: int) -> None:
+        check(self._ready + self._released + count <= self.capacity, "more pages are freed than are allocated")
         if self._need_sort:
             self._released += count
         else:
             self._ready += count
-            if self._paged:
-                start = self._head = (self._head - count) % self.capacity
+            if self._to_front:
+                self._head = (self._head - count) % self.capacity
+
+    def _newest(self, count: int, slots_per_entry: int = 1) -> Ring:
+        """Gives the place of the `count` pages that were counted in last."""
+        start = self._head if self._to_front else (self._head + self._ready + self._released - count) % self.capacity
         return Ring(self._ring, start, slots_per_entry, self._on_host)
 
     def _entries(self) -> Tensor:

@@ -51,6 +51,13 @@ class MambaAllocator:
             self.check_allocated(free_index)
         self._slots.release_pages(free_index)
 
+    def free_firsts(self, slots: Tensor) -> None:
+        """Is `free` for int64 slots that the caller hands over. They reach the device at the next `settle`."""
+        self._slots.queue(slots, in_row_order=True)
+
+    def settle(self) -> None:
+        self._slots.settle()
+
     def check_allocated(self, slots: Tensor) -> None:
         """Checks, for `debug`, that the slots are distinct and that the caller owns them."""
         check_unique(slots, "slot")

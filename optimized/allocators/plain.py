@@ -7,27 +7,29 @@ from torch import Tensor
 
 from kvconform.contract.configs import AllocatorConfig
 from kvconform.contract.pools import KvPool
-from kvconform.optimized.allocators.base import Allocator, ExtendingAllocator, drain
+from kvconform.optimized.allocators.base import ExtendingAllocator, drain
 from kvconform.optimized.allocators.batch import Batch
+from kvconform.optimized.allocators.counted import CountingAllocator, Held
 from kvconform.optimized.allocators.free_pages import FreePages
 from kvconform.optimized.checks import check, check_unique
 from kvconform.optimized.kernels import Kernels
 
 
-class _PlainAllocator(Allocator):
+class _PlainAllocator(CountingAllocator):
     _paged: ClassVar[bool]
 
     def __init__(
         self, config: AllocatorConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
     ) -> None:
-        super().__init__(config, device, kvcache)
+        super().__init__(config, kernels, device, kvcache)
         self._pages = FreePages(config, config.size, config.page_size, self._paged, kernels, device)
-        self._held_slots: list[Tensor] = []
-        self._held_segment_pages: list[Tensor] = []
+        self._held_slots = Held()
+        self._held_segments: list[Tensor] = []
 
     def clear(self) -> None:
+        self.copies.flush()
         self._pages.reset()
-        self._held_slots, self._held_segment_pages, self._grouping = [], [], False
+        self._held_slots, self._held_segments, self._grouping = Held(), [], False
 
     def available_size(self) -> int:
         return len(self._pages) * self.page_size
@@ -45,18 +47,29 @@ class _PlainAllocator(Allocator):
 
     def _free(self, slots: Tensor) -> None:
         if self._grouping:
-            self._held_slots.append(slots.clone())
+            self._held_slots.append(slots.clone() if self._paged else self.firsts_of(slots))
         else:
             self._pages.release(slots)
 
+    def free_firsts(self, firsts: Tensor, in_row_order: bool) -> None:
+        if not self._grouping:
+            self._pages.queue(firsts, in_row_order)
+        elif in_row_order and self._paged:
+            self._held_segments.append(firsts)
+        else:
+            self._held_slots.append_firsts(firsts)
+
+    def settle(self) -> None:
+        self._pages.settle()
+
     def _apply_held_frees(self) -> None:
-        for slots in drain(self._held_slots):
-            self._pages.release(slots)
-        for pages in drain(self._held_segment_pages):
-            self._pages.release_pages(pages)
+        for slots, are_firsts in self._held_slots.drain():
+            self._pages.release(slots, are_firsts)
+        for firsts in drain(self._held_segments):
+            self._pages.release_pages(firsts // self.page_size)
 
     def _held(self) -> list[Tensor]:
-        return self._held_slots + [pages * self.page_size for pages in self._held_segment_pages]
+        return self._held_slots + self._held_segments
 
     def _check_free(self, slots: Tensor) -> None:
         check_unique(slots, "slot")
@@ -100,7 +113,7 @@ class PagedAllocator(_PlainAllocator, ExtendingAllocator):
 
     def _free_segment(self, slots: Tensor, start_pos: int) -> None:
         if self._grouping:
-            self._held_segment_pages.append(self._pages.segment_pages(slots, start_pos))
+            self._held_segments.append(self.firsts_of(slots, start_pos))
         else:
             self._pages.release_segment(slots, start_pos)
 

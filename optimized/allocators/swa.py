@@ -11,20 +11,21 @@ from kvconform.contract.allocators import MappedPool, Segment
 from kvconform.contract.pools import KvPool
 from kvconform.optimized.allocators.base import ExtendingAllocator, drain
 from kvconform.optimized.allocators.batch import Batch, Extend
+from kvconform.optimized.allocators.counted import CountingAllocator, Held
 from kvconform.optimized.allocators.free_pages import FreePages
 from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
 from kvconform.optimized.device import zero_at
 from kvconform.optimized.kernels import Kernels
 
 
-class SwaAllocator(ExtendingAllocator):
+class SwaAllocator(CountingAllocator, ExtendingAllocator):
     _group_holds_peers = True
 
     def __init__(
         self, config: SwaConfig, kernels: Kernels, device: torch.device, kvcache: KvPool | None = None
     ) -> None:
-        super().__init__(config, device, kvcache)
-        self._kernels, page_size = kernels, config.page_size
+        super().__init__(config, kernels, device, kvcache)
+        page_size = config.page_size
         self._group_holds_peers &= config.group_holds_peers()
         self.size, self.size_swa = min(config.size, config.size_swa), config.size_swa
         self._full = FreePages(config, config.size, page_size, page_size > 1, kernels, device)
@@ -33,20 +34,29 @@ class SwaAllocator(ExtendingAllocator):
         self.full_to_swa_index_mapping[-1:].fill_(-1)
         self._num_slots = (self._full.capacity + 1) * page_size
         self._peers_by_page = self.full_to_swa_index_mapping[: self._num_slots].view(-1, page_size)
-        self._held_both: list[Tensor] = []
-        self._held_peers: list[Tensor] = []
-        self._held_full: list[Tensor] = []
-        self._held_pages: list[Tensor] = []
-        self._held_window_pages: list[Tensor] = []
+        self._start_afresh()
         if isinstance(kvcache, MappedPool):
             kvcache.register_mapping(self.full_to_swa_index_mapping)
 
     def clear(self) -> None:
+        self.copies.flush()
         self._full.reset()
         self._window.reset()
         self._peers_by_page.zero_()
-        self._held_both, self._held_peers, self._held_full, self._grouping = [], [], [], False
-        self._held_pages, self._held_window_pages = [], []
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._grouping = False
+        self._held_both, self._held_peers, self._held_full = Held(), Held(), Held()
+        self._held_mapped: list[Tensor] = []
+        """Those of the firsts in `_held_both` whose pages have peers."""
+        self._held_segments: list[Tensor] = []
+        self._held_segment_peers: list[Tensor] = []
+        self._unmapping: list[Tensor] = []
+        """The firsts whose peers the next `settle` gives to the open group."""
+        self._unmaps_in_row_order = False
+        self.mapping_was_edited = False
+        """A caller has taken peers away itself, so a request's lengths may no longer say which pages have them."""
 
     def full_available_size(self) -> int:
         return len(self._full) * self.page_size
@@ -90,6 +100,7 @@ class SwaAllocator(ExtendingAllocator):
         if not self._fits(batch.num_pages, tail.num_pages):
             return None
         slots = self._full.grow(batch, last_loc)
+        self.mapping_was_edited |= head_len > 0
         if swa_tail_len:
             peers = self._window.grow(tail, last_loc)  # An empty row: last_loc is not used.
             assert peers is not None
@@ -136,13 +147,61 @@ class SwaAllocator(ExtendingAllocator):
         super().free_segments(segments)
 
     def _free_segment(self, slots: Tensor, start_pos: int) -> None:
-        if not self._page_start_rule or self.page_size == 1:
+        if self._page_start_rule and self.page_size > 1:  # Each page has a peer, so the host can count both.
+            self.free_firsts(self.firsts_of(slots), in_row_order=True)
+            self.settle()
+        else:
             self._free(slots)
+
+    def free_firsts(self, firsts: Tensor, in_row_order: bool, num_dead: int = 0) -> None:
+        """The first `num_dead` pages have no peers, and each of the others has one."""
+        mapped = firsts[num_dead:] if num_dead else firsts
+        in_row_order &= self._page_start_rule
+        if self._grouping and not self._page_start_rule:
+            self._held_both.append_firsts(firsts)
+            self._held_mapped.append(mapped)
             return
-        # Each page has a peer, so both counts are known and nothing waits for the device.
-        pages = self._full.segment_pages(slots, 0)
-        self._held_pages.append(pages)
-        self._free_peers_of(pages)
+        if mapped.numel():
+            self.free_swa_firsts(mapped, in_row_order)
+        self.free_full_firsts(firsts, in_row_order)
+
+    def free_swa_firsts(self, firsts: Tensor, in_row_order: bool) -> None:
+        """Frees the peers of these pages as `free_swa` or `free_swa_segment` would. Each page must have one."""
+        in_row_order &= self.page_size > 1
+        self.copies.flush()
+        if self._grouping and (in_row_order or self._group_holds_peers):
+            self._unmapping.append(firsts)
+            self._unmaps_in_row_order = in_row_order
+        else:
+            self._window.queue(firsts, in_row_order)
+
+    def free_full_firsts(self, firsts: Tensor, in_row_order: bool) -> None:
+        """Frees these pages as `free_full` or `free_full_segments` would."""
+        in_row_order &= self._page_start_rule and self.page_size > 1
+        if not self._grouping:
+            self._full.queue(firsts, in_row_order)
+        elif in_row_order:
+            self._held_segments.append(firsts)
+        else:
+            self._held_full.append_firsts(firsts)
+
+    def settle(self) -> None:
+        self._full.settle()
+        self._window.settle(self._take_peers)
+        for firsts in drain(self._unmapping):
+            hold = self._held_segment_peers.append if self._unmaps_in_row_order else self._held_peers.append_firsts
+            hold(self._take_peers(firsts))
+
+    def _take_peers(self, firsts: Tensor) -> Tensor:
+        """Unmaps these pages, and gives the firsts of their peers."""
+        peers = self.full_to_swa_index_mapping.index_select(0, firsts)
+        zero_at(self._peers_by_page, 0, firsts // self.page_size)
+        return peers
+
+    def move_peers(self, kept: Tensor, incoming: Tensor) -> None:
+        """Gives the peers of `incoming` to `kept`. The caller then frees `incoming`."""
+        self._map(kept, self.full_to_swa_index_mapping[incoming])
+        zero_at(self.full_to_swa_index_mapping, 0, incoming)
 
     def free_swa_segment(self, free_index: Tensor, *, start_pos: int) -> None:
         check(self._page_start_rule, "free_swa_segment needs the free_rule page_start")
@@ -150,16 +209,8 @@ class SwaAllocator(ExtendingAllocator):
             if self._debug:
                 self._check_free(slots)
                 self._check_mapped(slots[:: self.page_size])
-            if self.page_size == 1:
-                self.free_swa(slots)
-            else:
-                self._free_peers_of(self._full.segment_pages(slots, 0))
-
-    def _free_peers_of(self, pages: Tensor) -> None:
-        self._held_window_pages.append(self._peers_by_page[:, 0].index_select(0, pages) // self.page_size)
-        zero_at(self._peers_by_page, 0, pages)
-        if not self._grouping:
-            self._apply_held_frees()
+            self.free_swa_firsts(self.firsts_of(slots), in_row_order=True)
+            self.settle()
 
     def free_swa(self, free_index: Tensor) -> None:
         check_vectors(free_index)
@@ -170,6 +221,7 @@ class SwaAllocator(ExtendingAllocator):
             if self._page_start_rule and self.page_size == 1:
                 self._check_mapped(free_index)
         peers = self._unmap(self._pages_of(free_index))
+        self.mapping_was_edited = True
         if self._grouping and self._group_holds_peers:
             self._held_peers.append(peers)
         else:
@@ -190,7 +242,7 @@ class SwaAllocator(ExtendingAllocator):
             check_none(mapped, slots, "the page of slot {} still has window slots")
         for slots in pieces:
             if self._grouping and in_row_order:
-                self._held_pages.append(self._full.segment_pages(slots, 0))
+                self._held_segments.append(self.firsts_of(slots))
             elif self._grouping:
                 self._held_full.append(slots.clone())
             elif in_row_order:
@@ -201,22 +253,28 @@ class SwaAllocator(ExtendingAllocator):
     def _apply_held_frees(self) -> None:
         if self._debug and self._held_both:
             self._check_peers(torch.cat(self._held_both))
-        for slots in drain(self._held_both):
-            self._release_both(slots)
-        for pages in drain(self._held_window_pages):
-            self._window.release_pages(pages)
-        for peers in drain(self._held_peers):
-            self._window.release(peers)
-        for slots in drain(self._held_full):
-            self._full.release(slots)
-        for pages in drain(self._held_pages):
-            self._full.release_pages(pages)
+        mapped, self._held_mapped = self._held_mapped, []
+        for slots, are_firsts in self._held_both.drain():
+            if are_firsts and not self.mapping_was_edited:
+                self._full.release(slots, are_firsts)
+                if (firsts := torch.cat(mapped)).numel():
+                    self._window.release(self._take_peers(firsts), are_firsts)
+            else:
+                self._release_both(slots)
+        for firsts in drain(self._held_segment_peers):
+            self._window.release_pages(firsts // self.page_size)
+        for peers, are_firsts in self._held_peers.drain():
+            self._window.release(peers, are_firsts)
+        for slots, are_firsts in self._held_full.drain():
+            self._full.release(slots, are_firsts)
+        for firsts in drain(self._held_segments):
+            self._full.release_pages(firsts // self.page_size)
 
     def _held_in_full(self) -> list[Tensor]:
-        return self._held_both + self._held_full + [pages * self.page_size for pages in self._held_pages]
+        return self._held_both + self._held_full + self._held_segments
 
     def _held_in_window(self) -> list[Tensor]:
-        return self._held_peers + [pages * self.page_size for pages in self._held_window_pages]
+        return self._held_peers + self._held_segment_peers
 
     def _release_both(self, slots: Tensor) -> None:
         pages = self._pages_of(slots)
@@ -243,11 +301,13 @@ class SwaAllocator(ExtendingAllocator):
             self._check_full(full_indices)
             self._window.check_allocated(swa_indices[swa_indices != 0], self._held_in_window())
         self._map(full_indices.long(), swa_indices.long())
+        self.mapping_was_edited = True
 
     def clear_full_to_swa_mapping(self, full_indices: Tensor) -> None:
         if self._debug:
             check_range(full_indices, 0, self._num_slots, "slot")
         zero_at(self.full_to_swa_index_mapping, 0, full_indices)
+        self.mapping_was_edited = True
 
     def _check_full_rows(self, batch: Batch, last_loc: Tensor) -> None:
         check(self.page_size > 1, "extend and decode are for page sizes above 1")

@@ -1,6 +1,7 @@
 """What every cache has: its allocator, its request table, the locks that are out, and its sizes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from kvconform.contract.caches.configs import CacheConfig
 from kvconform.contract.caches.requests import Req, ReqKv
-from kvconform.optimized.caches.rows import free_kv_row_segments
+from kvconform.optimized.allocators.counted import takes_firsts
+from kvconform.optimized.allocators.late_copies import LateCopies
+from kvconform.optimized.allocators.swa import SwaAllocator
+from kvconform.optimized.caches.rows import free_own_segments
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 
@@ -42,9 +46,19 @@ class Cache:
     ) -> None:
         self.config, self.device = config, device
         self.page_size, self.sliding_window_size = config.page_size, config.sliding_window_size
-        self.token_to_kv_pool_allocator = token_to_kv_pool_allocator or create(config.allocator())
+        self.token_to_kv_pool_allocator = allocator = token_to_kv_pool_allocator or create(config.allocator())
         self.req_to_token_pool = req_to_token_pool
-        self._debug = config.debug
+        self._kernels, self._debug = kernels, config.debug
+        self._frees_firsts = (
+            takes_firsts(allocator)
+            and allocator.page_size == self.page_size
+            and isinstance(allocator, SwaAllocator) == self.supports_swa()
+        )
+        self._copies: LateCopies = allocator.copies if self._frees_firsts else LateCopies(kernels)
+        # On a CPU there is no launch to save, and on other devices no one kernel that splits a tensor.
+        self._batches_releases = (
+            self._frees_firsts and device.type == "cuda" and hasattr(req_to_token_pool, "before_reuse")
+        )
         self._in_row_order = config.node_free_rule == "row_order"
         self._checkpoints = config.has_checkpoints()
         self._no_slots = torch.empty(0, dtype=torch.int64, device=device)
@@ -110,13 +124,18 @@ class Cache:
         row: Tensor = self.req_to_token_pool.req_to_token[kv.req_pool_idx]
         return row
 
+    def releasing(self) -> AbstractContextManager[None]:
+        """Gives the context for the calls that end a request and free its row. In a group they share their launches."""
+        if not (self._batches_releases and self.token_to_kv_pool_allocator.is_grouping):
+            return nullcontext()
+        self.req_to_token_pool.before_reuse.add(self._copies.flush)
+        return self._copies.postponed()
+
     def free_kv_row(self, kv: ReqKv, ranges: Sequence[tuple[int, int]]) -> None:
         row, filled = self._row(kv), [(start, end) for start, end in ranges if end > start]
         bounds = [kv.cache_protected_len, *(bound for pair in filled for bound in pair), kv.kv_allocated_len]
         check(bounds == sorted(bounds), "the ranges overlap, or reach outside the request's own slots")
-        free_kv_row_segments(
-            self.token_to_kv_pool_allocator,
-            [(row[start:end], start) for start, end in filled],
-            swa_evicted_seqlen=kv.swa_evicted_seqlen,
-            dead_side_rule=self.config.dead_side_rule or "joined",
+        segments = [(row[start:end], start) for start, end in filled]
+        free_own_segments(
+            self.token_to_kv_pool_allocator, segments, kv.swa_evicted_seqlen, self.config.dead_side_rule or "joined"
         )

@@ -10,6 +10,7 @@ from kvconform.contract import IllegalCallError
 from kvconform.contract.caches import EvictParams, InsertParams, InsertResult, MatchPrefixParams, MatchResult, NodeInfo
 from kvconform.contract.caches.configs import MambaRadixConfig
 from kvconform.contract.caches.requests import OutOfSlotsError, Req
+from kvconform.optimized.allocators.counted import takes_firsts
 from kvconform.optimized.allocators.mamba import MambaAllocator
 from kvconform.optimized.caches.base import Lock
 from kvconform.optimized.caches.keys import Key
@@ -29,6 +30,7 @@ class MambaRadixCache(SidedCache):
         super().__init__(config, kernels, device, create, **parts)
         table = self.req_to_token_pool
         self.mamba_allocator = table.mamba_allocator if table is not None else create(config.mamba_allocator())
+        self._queues_states = takes_firsts(self.mamba_allocator, MambaAllocator)
         self._grid, self.mamba_track_grid = config.checkpoint_grid(), config.track_grid()
         self._finish_rule = config.finish_rule or "latest"
         if self.mamba_track_grid and table is not None:
@@ -110,6 +112,7 @@ class MambaRadixCache(SidedCache):
             for above in list(node.upward())[:0:-1] if self._one_per_path else ():
                 if len(above.children) == 1 and not above.side_locks:
                     self._lose_side(above, [0, 0, 0])
+            self._settle()
         return InsertResult(known, node, exists)
 
     def _rank_states_below(self, node: Node) -> None:
@@ -156,8 +159,16 @@ class MambaRadixCache(SidedCache):
         return int(self.mamba_allocator.available_size()) if side == STATES else super()._room(side)
 
     def _free_side(self, node: Node) -> None:
-        self.mamba_allocator.free(node.state)
+        if self._queues_states:
+            self.mamba_allocator.free_firsts(node.state)
+        else:
+            self.mamba_allocator.free(node.state)
         node.state = None
+
+    def _settle(self) -> None:
+        super()._settle()
+        if self._queues_states:
+            self.mamba_allocator.settle()
 
     def _free_node(self, node: Node, freed: list[int]) -> None:
         super()._free_node(node, freed)

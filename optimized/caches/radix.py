@@ -69,11 +69,16 @@ class RadixCache(Tree):
 
     def _insert_over(self, node: Node, params: InsertParams) -> None:
         """Frees the caller's own slots for a node that the key runs through, as they are duplicates."""
-        start = max(node.start, params.prev_prefix_len)
-        if start < node.end and self.config.duplicate_rule == "sorted":
-            self.token_to_kv_pool_allocator.free(params.value[start : node.end])
-        elif start < node.end:
-            self.token_to_kv_pool_allocator.free_segment(params.value[start : node.end], start_pos=0)
+        start, allocator = max(node.start, params.prev_prefix_len), self.token_to_kv_pool_allocator
+        if start >= node.end:
+            return
+        if self.config.duplicate_rule != "sorted":
+            allocator.free_segment(params.value[start : node.end], start_pos=0)
+        elif self._frees_firsts:
+            allocator.free_firsts(self._pages(params.value, start, node.end), in_row_order=False)
+            allocator.settle()
+        else:
+            allocator.free(params.value[start : node.end])
 
     def _count_hit(self, node: Node, params: InsertParams) -> None:
         node.hits += self._is_hit(node, params)
@@ -122,11 +127,19 @@ class RadixCache(Tree):
     def _evict(self, amounts: EvictParams, enough_room: list[int] | None) -> EvictResult:
         check(min(amounts) >= 0, "an amount to evict is negative")
         freed = [0, 0, 0]
-        for side, evict_one in self._evictors().items():
-            while freed[side] < amounts[side]:
-                if (enough_room is not None and self._room(side) >= enough_room[side]) or not evict_one(freed):
-                    break
+        try:
+            for side, evict_one in self._evictors().items():
+                while freed[side] < amounts[side] and (enough_room is None or self._room(side) < enough_room[side]):
+                    if not evict_one(freed):
+                        break
+        finally:
+            self._settle()
         return EvictResult(*freed)
+
+    def _settle(self) -> None:
+        """Ends a run of frees of nodes. The allocator brings them all to the device together."""
+        if self._frees_firsts:
+            self.token_to_kv_pool_allocator.settle()
 
     def _evict_leaf(self, freed: list[int]) -> bool:
         if victim := self._leaves.pop():
@@ -140,7 +153,9 @@ class RadixCache(Tree):
 
     def _free_node(self, node: Node, freed: list[int]) -> None:
         """Frees a node's pages. A sorted free gets one slot of each, so that it sorts pages and not tokens."""
-        if self._in_row_order:
+        if self._frees_firsts:
+            self.token_to_kv_pool_allocator.free_firsts(node.pages, self._in_row_order)
+        elif self._in_row_order:
             self.token_to_kv_pool_allocator.free_segment(self._slots([node]), start_pos=0)
         else:
             self.token_to_kv_pool_allocator.free(node.pages)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kvconform.contract.caches import InsertParams, NodeInfo
 from kvconform.contract.caches.configs import SwaRadixConfig
@@ -87,27 +88,45 @@ class SwaRadixCache(SidedCache):
 
     def _free_duplicates(self, node: Node, params: InsertParams) -> None:
         start, edge = max(node.start, params.prev_prefix_len), min(node.end, params.swa_evicted_seqlen)
+        allocator = self.token_to_kv_pool_allocator
         if self._in_row_order and start < edge:
-            self.token_to_kv_pool_allocator.free_full_segments([(params.value[start:edge], 0)])
-            params = params._replace(prev_prefix_len=edge)
-        super()._insert_over(node, params)
+            self._free_dead(params.value[start:edge])
+            start = edge
+        if self._frees_firsts and start < node.end:
+            num_dead = max(edge - start, 0) // self.page_size
+            allocator.free_firsts(self._pages(params.value, start, node.end), True, num_dead)
+            allocator.settle()
+        elif start < node.end:
+            super()._insert_over(node, params._replace(prev_prefix_len=start))
 
     def _make_live(self, node: Node, params: InsertParams) -> None:
         allocator, given = self.token_to_kv_pool_allocator, params.value[node.start : node.end]
         if not node.locks:
             self._free_full(node)
+            self._settle()
             node.pages = self._pages(params.value, node.start, node.end)
         elif shares_buffer(allocator):
             allocator.transfer_swa_pages(self._slots([node]), given)
             allocator.free(given)
+        elif self._frees_firsts:
+            allocator.move_peers(self._slots([node]), given)
+            self._free_dead(given)
         else:
             allocator.set_full_to_swa_mapping(self._slots([node]), allocator.translate_loc_from_full_to_swa(given))
             allocator.clear_full_to_swa_mapping(given)
-            if self._in_row_order:
-                allocator.free_full_segments([(given, 0)])
-            else:
-                allocator.free_full(given[:: self.page_size])
+            self._free_dead(given)
         self._gain_side(node)
+
+    def _free_dead(self, slots: Tensor) -> None:
+        """Frees whole pages of a row that have no window slots."""
+        allocator = self.token_to_kv_pool_allocator
+        if self._frees_firsts:
+            allocator.free_full_firsts(allocator.firsts_of(slots), self._in_row_order)
+            allocator.settle()
+        elif self._in_row_order:
+            allocator.free_full_segments([(slots, 0)])
+        else:
+            allocator.free_full(slots[:: self.page_size])
 
     def _prepare_new_leaf(self, leaf: Node, params: InsertParams) -> None:
         live_from = max(leaf.start, params.swa_evicted_seqlen)
@@ -168,7 +187,9 @@ class SwaRadixCache(SidedCache):
 
     def _free_side(self, node: Node) -> None:
         allocator = self.token_to_kv_pool_allocator
-        if self._in_row_order and not shares_buffer(allocator):
+        if self._frees_firsts:
+            allocator.free_swa_firsts(node.pages, self._in_row_order)
+        elif self._in_row_order and not shares_buffer(allocator):
             allocator.free_swa_segment(self._slots([node]), start_pos=0)
         else:
             allocator.free_swa(node.pages)
@@ -178,7 +199,9 @@ class SwaRadixCache(SidedCache):
         self._free_full(node)
 
     def _free_full(self, node: Node) -> None:
-        if self._in_row_order:
+        if self._frees_firsts:
+            self.token_to_kv_pool_allocator.free_full_firsts(node.pages, self._in_row_order)
+        elif self._in_row_order:
             self.token_to_kv_pool_allocator.free_full_segments([(self._slots([node]), 0)])
         else:
             self.token_to_kv_pool_allocator.free_full(node.pages)

@@ -25,7 +25,6 @@ class Tree(Cache):
     ) -> None:
         super().__init__(config, kernels, device, create, **parts)
         self._keys = KeyCodec(config.page_size, config.is_eagle)
-        self._kernels = kernels
 
     def reset(self) -> None:
         super().reset()
@@ -54,11 +53,12 @@ class Tree(Cache):
 
     def _slots(self, nodes: list[Node]) -> Tensor:
         """Gives every slot of these nodes, in new memory."""
+        self._copies.flush()
         return self._kernels.whole_pages([node.pages for node in nodes], self.page_size) if nodes else self._no_slots
 
     def _pages(self, row: Tensor, start: int, end: int) -> Tensor:
         """Gives the first slot of each page at these positions of a row, which is all that a node keeps."""
-        return self._kernels.first_slots(row, start, end, self.page_size)
+        return self._copies.first_slots(row, start, end, self.page_size)
 
     def _is_candidate(self, node: Node) -> bool:
         return not node.locks and not node.children
@@ -94,7 +94,7 @@ class Tree(Cache):
         """Splits a node, and gives the new upper half. Both halves are copies, so evicting one returns its memory."""
         parent, key, cut, pages = lower.parent, lower.key, self._keys.cut, lower.pages
         assert parent is not None
-        middle, num_pages, copy = lower.start + length, length // self.page_size, self._kernels.first_slots
+        middle, num_pages, copy = lower.start + length, length // self.page_size, self._copies.first_slots
         upper = self.node_type(
             parent, lower.edge, cut(key, 0, length), lower.start, middle, copy(pages, 0, num_pages, 1)
         )

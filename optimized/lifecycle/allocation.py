@@ -1,4 +1,4 @@
-"""Admission and growth. Lengths live on the host and rows on the device, so only an eviction waits for it."""
+"""Admission and growth. Lengths live on the host and rows on the device, and nothing here waits for it."""
 
 from collections.abc import Sequence
 from typing import Any

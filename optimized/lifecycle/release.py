@@ -1,5 +1,6 @@
 """The end of a chunk and the end of a request."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,10 @@ def release_kv_cache(req: Req, tree_cache: Any, is_insert: bool = True) -> None:
         )
         if req.reasoning_tokens and config.strip_thinking_cache:
             kept = min(kept, len(req.origin_input_ids))
-        _finish(req, tree_cache, is_insert and not req.skip_radix_cache_insert, kept)
-        if kv.req_pool_idx is not None:  # Otherwise the cache has taken it over.
-            _free_rest(req, max(kept + -kept % config.page_size, kv.cache_protected_len), tree_cache)
+        with getattr(tree_cache, "releasing", nullcontext)():
+            _finish(req, tree_cache, is_insert and not req.skip_radix_cache_insert, kept)
+            if kv.req_pool_idx is not None:  # Otherwise the cache has taken it over.
+                _free_rest(req, max(kept + -kept % config.page_size, kv.cache_protected_len), tree_cache)
     else:
         check(req.extend_refused or tree_cache.supports_mamba(), "the request has no row")
         if (lock := req.lock) is not None:
