@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvconform.contract import IllegalCallError
 
-_INDEX_DTYPES = (torch.int64, torch.int32)
+INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 def check(condition: object, problem: str) -> None:
@@ -36,7 +36,7 @@ def check_vectors(*indices: Tensor) -> int:
     """
     length = indices[0].numel()
     for vector in indices:
-        if vector.shape != (length,) or vector.dtype not in _INDEX_DTYPES:
+        if vector.shape != (length,) or vector.dtype not in INDEX_DTYPES:
             found = ", ".join([f"{tensor.dtype} {list(tensor.shape)}" for tensor in indices])
             raise IllegalCallError(f"expected integer vectors of one length, got {found}")
     return length

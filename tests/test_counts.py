@@ -2,6 +2,8 @@
 
 import tracemalloc
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +11,13 @@ import torch
 from kvconform.backends import load_backend
 from kvconform.benchmarks.jobs import JOBS
 from kvconform.benchmarks.jobs.allocators import POOLS, alloc_and_free
-from kvconform.contract import PagedConfig, TokenConfig
+from kvconform.contract import MhaConfig, MlaConfig, PagedConfig, TokenConfig
+from kvconform.contract.pools.dsa import DsaConfig
+from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
+from kvconform.contract.pools.scaled import ScaledMhaConfig
 from kvconform.devices import counting
 from kvconform.engine.launches import Launches
+from tests.test_kernels import ElementsMade
 
 TRITON = load_backend("triton", "cpu")
 
@@ -43,6 +49,57 @@ def test_one_launch_per_pool_or_mapping(component, call):
 
 def test_a_segment_is_freed_in_one_launch():
     assert launches_of(JOBS["allocator.paged/free-segment"].resized(3)) == {"release_kernel": 3}
+
+
+POOL = {"size": 512, "page_size": 64, "layer_num": 2}
+MHA, MLA = POOL | {"head_num": 2, "head_dim": 16}, POOL | {"kv_lora_rank": 32, "qk_rope_head_dim": 8}
+
+
+def cost_of(call, device):
+    """The launches of a pool's first such call, which may neither wait, nor upload, nor make a tensor."""
+    with ElementsMade() as made, counting(device) as counts:
+        call()
+    assert (counts.waits, counts.uploads, made.count) == ([], [], 0)
+    return [launch.what for launch in counts.launches]
+
+
+@pytest.mark.parametrize("scale", [None, 0.5, "cpu", "cuda"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_an_mha_store_is_one_launch(dtype, scale):
+    backend = load_backend("triton", "sim-cuda")
+    pool, device = backend.create(MhaConfig(**MHA, v_head_dim=8, dtype=dtype)), backend.device
+    k, v = torch.ones(40, 2, 24, dtype=torch.bfloat16, device=device).split([16, 8], dim=-1)
+    scale = torch.tensor(0.5, device=scale) if isinstance(scale, str) else scale
+    arguments = SimpleNamespace(layer_id=1), torch.arange(40, device=device), k, v, scale, scale
+    assert cost_of(lambda: pool.set_kv_buffer(*arguments), device) == ["store_layer_kernel"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("config", [MlaConfig, partial(MlaIndexedConfig, index_head_dim=16)], ids=["joined", "split"])
+def test_an_mla_store_of_two_parts_is_one_launch(config, dtype):
+    backend = load_backend("triton", "sim-cuda")
+    pool, device = backend.create(config(**MLA, dtype=dtype)), backend.device
+    parts = [torch.ones(40, 1, dim, dtype=torch.bfloat16, device=device) for dim in (32, 8)]
+    arguments = SimpleNamespace(layer_id=1), torch.arange(40, device=device), *parts
+    assert cost_of(lambda: pool.set_mla_kv_buffer(*arguments), device) == ["store_layer_kernel"]
+
+
+@pytest.mark.parametrize("count", [1, 256])
+@pytest.mark.parametrize(
+    "config",
+    [
+        MhaConfig(**MHA, v_head_dim=8, dtype="bfloat16"),
+        MlaConfig(**MLA, dtype="float8_e4m3fn"),
+        MlaIndexedConfig(**MLA, index_head_dim=16, dtype="bfloat16"),
+        DsaConfig(**MLA, dtype="bfloat16"),
+        ScaledMhaConfig(**MHA, kv_format="fp4_mx_block16"),
+    ],
+    ids=lambda config: config.component,
+)
+def test_a_move_of_up_to_256_slots_is_one_launch_with_no_scratch(config, count):
+    backend = load_backend("triton", "sim-cuda")
+    pool, slots = backend.create(config), torch.arange(64, 65 + count, device=backend.device)
+    assert cost_of(partial(pool.move_kv_cache, slots[1:], slots[:-1]), backend.device) == ["move_kernel"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,14 +15,18 @@ from triton.runtime.jit import mangle_type
 
 from kvconform.backends import load_backend
 from kvconform.conformance.catalog import all_cases
-from kvconform.contract import PagedConfig, SwaConfig, TokenConfig
+from kvconform.contract import IllegalCallError, MhaConfig, PagedConfig, ReqToTokenConfig, SwaConfig, TokenConfig
+from kvconform.engine.launches import Launches
 from kvconform.engine.runner import run
-from kvconform.optimized.backend import torch_backend
+from kvconform.optimized.backend import assemble, torch_backend
+from kvconform.optimized.kernels import cpu
+from kvconform.optimized.kernels import triton as triton_kernels
 from kvconform.optimized.kernels.triton import compress_plan, compress_step, jit
 from kvconform.reference.backend import REFERENCE
 
 TRITON = load_backend("triton", "cpu")
 TARGETS = {"ptx": GPUTarget("cuda", 90, 32), "amdgcn": GPUTarget("hip", "gfx942", 64)}
+SCALES = ("scale", "k_scale", "v_scale")
 
 
 def record_launches(cases):
@@ -29,7 +35,7 @@ def record_launches(cases):
 
     def spy(function, grid, *args, **constants):
         launches.append((function, dict(zip(function.arg_names, args, strict=False)), constants))
-        launch(function, grid, *args, **constants)
+        return launch(function, grid, *args, **constants)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit.Function, "launch", spy)
@@ -44,6 +50,7 @@ def signature(args):
 
 
 def test_every_kernel_compiles_for_sm_90_and_gfx942(monkeypatch, tmp_path):
+    """Nothing is specialized here. test_launches.py compiles the row kernels as a GPU would."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compress_step, "INTERPRETED_TILE", compress_step.TILE)  # The sizes that a GPU gets.
     monkeypatch.setattr(compress_plan, "INTERPRETED_PREFILL_BLOCK", compress_plan.BLOCK)
@@ -59,7 +66,8 @@ def test_every_kernel_compiles_for_sm_90_and_gfx942(monkeypatch, tmp_path):
         assert all(code.values())
         if function.__name__.startswith("plan_"):  # An atomic counter would leave the order of entries open.
             assert not re.search(r"\b(?:atom|red)\.", code["ptx"])
-        if args.get("scale_bits") is not None:  # Any other division, or flushed subnormals, would change bits.
+        if function.__name__.startswith("store_") and any(args.get(name) is not None for name in SCALES):
+            # Any other division, or flushed subnormals, would change bits.
             assert set(re.findall(r"\b(?:div|rcp)\.\S*f32|\S*\.ftz\S*", code["ptx"])) == {"div.rn.f32"}
 
 
@@ -153,3 +161,60 @@ def test_slots_past_32_bits_come_out_whole(backend):
     allocator = load_backend(backend, "cpu").create(PagedConfig(size=1 << 33, page_size=1 << 10))
     length = torch.tensor([(1 << 32) + 6])
     assert allocator.alloc_decode(length, length, length + 1022).tolist() == [(1 << 32) + 1029]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "plain", "dropped"),
+    [
+        (triton_kernels.KERNELS, "store", "prepare_store"),
+        (triton_kernels.KERNELS, "move", "prepare_move"),
+        (triton_kernels.KERNELS, "copy", "prepare_move"),
+        (cpu.KERNELS, "write_run", "prepare_table"),
+        (cpu.KERNELS, "write_cells", "prepare_table"),
+        (cpu.KERNELS, "release", "release_distinct"),
+        (cpu.KERNELS, "distinct_pages", "release_distinct"),
+    ],
+)
+def test_replacing_a_plain_kernel_drops_the_fused_one_and_no_other(kernels, plain, dropped):
+    replaced = vars(replace(kernels, **{plain: print}))
+    assert {name for name, kernel in vars(kernels).items() if replaced[name] is not kernel} == {plain, dropped}
+    assert replaced[dropped] is None
+
+
+def test_a_ports_own_kernels_get_each_buffer_by_itself():
+    calls = []
+    own = dict.fromkeys(("store", "move"), lambda *given: calls.append([getattr(x, "shape", x) for x in given]))
+    backend = assemble("port", replace(triton_kernels.KERNELS, **own), torch.device("cpu"), "interpreted")
+    pool = backend.create(MhaConfig(size=7, page_size=1, layer_num=3, dtype="float16", head_num=2, head_dim=4))
+    slots, rows = torch.arange(1, 6), torch.ones(5, 2, 4)
+    pool.set_kv_buffer(SimpleNamespace(layer_id=1), slots, rows, rows, 0.5, 2.0)
+    pool.move_kv_cache(slots, slots)
+    stores = [[(1, 8, 2, 4), (5,), (1, 5, 2, 4), scale] for scale in (0.5, 2.0)]
+    assert calls == [*stores, *[[(3, 8, 2, 4), (5,), (5,)]] * 2]
+
+
+@pytest.mark.parametrize("positions", [slice(2, 5), slice(None, 3), slice(5, None), slice(1, 7, 2)])
+def test_a_run_may_be_any_slice_but_must_fit_its_values(positions):
+    table, due = load_backend("torch", "cpu").create(ReqToTokenConfig(size=1, max_context_len=8)), [0] * 8
+    for wrong in (torch.tensor([9]), torch.tensor([[9, 9, 9]]), torch.ones(3)):  # NumPy would take each of these.
+        with pytest.raises(IllegalCallError, match="integer vectors of one length"):
+            table.write((1, positions), wrong)
+    table.write((1, positions), torch.tensor([4, 5, 6]))
+    due[positions] = 4, 5, 6
+    assert table.req_to_token.tolist() == [[0] * 8, due]
+
+
+@pytest.mark.parametrize("count", [4, 5, 33, 256, 257])
+def test_a_move_reads_every_source_first_in_any_order_of_instances(count):
+    """Each target is the next row's source. K needs several strips of the tallest tile, and V fills no strip."""
+    shape = {"head_num": 1, "head_dim": 72, "v_head_dim": 3}
+    pool = TRITON.create(MhaConfig(size=300, page_size=1, layer_num=2, dtype="float32", **shape))
+    buffers = [buffer for layer in range(2) for buffer in pool.get_kv_buffer(layer)]
+    due = [buffer.copy_(torch.arange(buffer.numel()).view_as(buffer) + at).clone() for at, buffer in enumerate(buffers)]
+    sources = torch.arange(1, count + 1)
+    for rows in due:
+        rows[sources.roll(-1)] = rows[sources]
+    with (watcher := Launches()).watching():
+        pool.move_kv_cache(sources.roll(-1), sources)
+    assert watcher.ran_both_ways
+    assert all(map(torch.equal, buffers, due))

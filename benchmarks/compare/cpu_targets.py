@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 import kvconform
@@ -25,7 +26,7 @@ _SPEEDUPS = {
     "pool.mla/gather": 1,
 }
 _REPLAY_SPEEDUP, _REPLAY_SPEEDUP_ON_RUST = 8, 2
-_MOST_BY_POOL_SIZE, _MOST_BY_WORK, _HELP_SECONDS = 1.5, 12, 0.5
+_MOST_BY_POOL_SIZE, _MOST_BY_WORK, _HELP_SECONDS, _HOST_SECONDS = 1.5, 12, 0.5, 5e-6
 
 
 def targets(session: Session, lines: list[Line], replays: Iterable[Replay]) -> Iterator[Target]:
@@ -49,10 +50,21 @@ def targets(session: Session, lines: list[Line], replays: Iterable[Replay]) -> I
         grown = {name: race.growth[at] for name, race in races.items() if race.growth}
         outcomes = {name: (times(x), x <= _MOST_BY_WORK) for name, x in grown.items()}
         yield all_of(f"{what} of every job at {GROWTH} times its size", f"at most {_MOST_BY_WORK}x", outcomes)
+    yield from _host_times()
     seconds = min(_time_help() for _ in range(3))
     yield Target(
         "`kvconform --help`, wall time", f"under {_HELP_SECONDS} s", duration(seconds), seconds < _HELP_SECONDS
     )
+
+
+def _host_times() -> Iterator[Target]:
+    if find_spec("triton"):
+        from kvconform.benchmarks.host_time import STORES, host_seconds
+
+        for name in STORES:
+            seconds, most = host_seconds(name).ours, _HOST_SECONDS
+            work = f"{name} on the backend triton, from the call to Triton's launcher"
+            yield Target(work, f"under {duration(most)}", duration(seconds), seconds < most)
 
 
 def _time_help() -> float:

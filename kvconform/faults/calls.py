@@ -34,7 +34,7 @@ FAULTS = [
         kernel__take=lambda call: _SCRATCH.resize_(1 << 16)[: call[1]].copy_(call())),
     against("call.no-crash", "allocator.token", "An allocation ends the process.", alloc=lambda _: os._exit(1)),
     against("call.in-time", "allocator.token", "An allocation never ends.", alloc=lambda _: threading.Event().wait()),
-    replace(against("kernel.any-order", "pool.mha", "A move reads and writes in one launch.",
+    replace(against("kernel.any-order", "pool.mha", "A move shares its rows out among one launch's instances.",
         kernel__move=_moves_in_one_launch), base="triton", near="sweep/batch-sizes"),
 ]
 # fmt: on

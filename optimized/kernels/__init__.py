@@ -7,9 +7,10 @@ to do, unless it says so.
 Slot 0 is padding. A kernel gets slot -1 as padding, or fnuz values, only if its backend declares that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -52,9 +53,46 @@ class Rows(NamedTuple):
     """None stands for slots 0, 1, 2 and so on."""
 
 
+Store = Callable[[Tensor, Tensor, Tensor, Scale, Scale], None]
+"""`(slots, first, second, first_scale, second_scale)`: stores `[tokens, heads, dim]` in each of two buffers, as `store`
+does. It ignores the scale of rows that need no cast. If there is only one buffer, `second` is `first`."""
+
+Move = Callable[[Tensor, Tensor], None]
+"""`(targets, sources)`: does what `move` does, in several buffers, for at most `SHORT_MOVE` slots."""
+
+SHORT_MOVE = 256
+
+
+class TableWrites(Protocol):
+    """The writes of one request table."""
+
+    def write_run(self, row: int, start: int, stop: int, values: Tensor) -> None: ...
+
+    def write_cells(self, rows: Tensor, positions: Tensor, values: Tensor) -> None: ...
+
+
+class _Fused(partial[Any]):
+    plain: dict[str, Callable[..., Any]]
+
+
+def fused(kernel: Callable[..., Any], **plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks an optional kernel as doing the work of these plain ones. `Kernels` drops it once one is replaced."""
+    marked = _Fused(kernel)
+    marked.plain = plain
+    return marked
+
+
 @dataclass(frozen=True)
 class Kernels:
-    """One backend's kernels. Each docstring gives a kernel's arguments, and then what it returns or does."""
+    """One backend's kernels. Each docstring gives a kernel's arguments, and then what it returns or does.
+
+    The `prepare_` kernels are optional. A pool calls one once, and keeps the result for as long as it has the buffers.
+    """
+
+    def __post_init__(self) -> None:
+        for name, kernel in vars(self).items():
+            if isinstance(kernel, _Fused) and any(getattr(self, key) is not own for key, own in kernel.plain.items()):
+                object.__setattr__(self, name, None)
 
     take: Callable[[Ring, int], Tensor]
     """`(ring, count)` gives every slot of the first `count` entries, as int64. `count` may be 0."""
@@ -119,8 +157,18 @@ class Kernels:
 
     release_distinct: Callable[[Callable[[int], Ring], Tensor, int], None] | None = None
     """`(make_room, slots, page_size)`: `distinct_pages` and then `release` in one, if that is quicker. Given a count
-    above 0, `make_room` says where those pages go. Set it to None when replacing either of the two."""
+    above 0, `make_room` says where those pages go."""
 
     quantize_blocks: Callable[[Tensor, KvFormat], tuple[Tensor, Tensor]] | None = None
     """`(rows, kv_format)` gives the contiguous uint8 value bytes and scale bytes of `[tokens, heads, dim]`, by head.
     For nvfp4, rows may be float32: they have been divided by the global scale. None stands for the portable kernel."""
+
+    prepare_store: Callable[..., Store] | None = None
+    """`(*buffers)` gives the `Store` for one or two buffers of one layer, which have the same dtype and heads."""
+
+    prepare_move: Callable[[Sequence[Tensor]], Move | None] | None = None
+    """`(buffers)` gives their `Move`, or None if it has none for such buffers. Each is shaped like `Rows.pages` and is
+    not empty. Those with a page size above 1 have the same."""
+
+    prepare_table: Callable[[Tensor], TableWrites] | None = None
+    """`(table)` gives what takes the place of `write_run` and `write_cells` for this request table."""

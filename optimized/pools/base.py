@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,8 +10,9 @@ from torch import Tensor
 from kvconform.contract import IllegalCallError
 from kvconform.contract.configs import ALL_DTYPE_NAMES, KvPoolConfig
 from kvconform.contract.pools import Scale, TransferCounter
-from kvconform.optimized.checks import check
-from kvconform.optimized.kernels import Kernels
+from kvconform.optimized.checks import INDEX_DTYPES, check
+from kvconform.optimized.kernels import SHORT_MOVE, Kernels, Move
+from kvconform.optimized.pools.prepared import LayerStores, short_move
 from kvconform.optimized.pools.slots import check_move, check_slots
 
 _DTYPES = frozenset(getattr(torch, name) for name in ALL_DTYPE_NAMES)
@@ -49,7 +51,9 @@ class KvPool(ABC):
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
         check_move(tgt_loc, src_loc, self.size + self.page_size, self._debug)
-        if len(tgt_loc):
+        if self._short_move is not None and 0 < tgt_loc.numel() <= SHORT_MOVE:
+            self._short_move(tgt_loc, src_loc)
+        elif tgt_loc.numel():
             for block in self._blocks:
                 self._kernels.move(block, tgt_loc, src_loc)
 
@@ -80,6 +84,41 @@ class KvPool(ABC):
         if self._transfer_counter is not None:
             self._transfer_counter.wait_until(layer.start)
         return layer
+
+    @cached_property
+    def _short_move(self) -> Move | None:
+        return short_move(self._kernels, self._blocks)
+
+    def _store_layer(
+        self,
+        stores: LayerStores,
+        layer_id: int,
+        loc: Tensor,
+        first: Tensor,
+        second: Tensor,
+        first_scale: Scale = None,
+        second_scale: Scale = None,
+    ) -> None:
+        """Stores rows in one layer of two blocks. If `stores` has only one block, `second` must be `first`.
+
+        A server calls this for each layer of each step. So one quick test stands before the checks that name a cause.
+        """
+        number, count = layer_id - self.start_layer, loc.numel()
+        if (
+            self._debug
+            or not 0 <= number < self.layer_num
+            or loc.ndim != 1
+            or loc.dtype not in INDEX_DTYPES
+            or first.shape != (count, stores.heads, stores.first_dim)
+            or second.shape != (count, stores.heads, stores.second_dim)
+            or first.dtype not in _DTYPES
+            or second.dtype not in _DTYPES
+        ):
+            at = self._layer(layer_id)
+            parts = zip(stores.blocks, (first, second), (first_scale, second_scale), strict=False)
+            self._check_store(loc, *((block[at], rows[None], scale) for block, rows, scale in parts))
+        if count:
+            stores.by_layer[number](loc, first, second, first_scale, second_scale)
 
     def _store(self, loc: Tensor, *parts: tuple[Tensor, Tensor, Scale]) -> None:
         """Stores each `(block, rows, scale)` in these slots. It checks all parts before it stores any."""

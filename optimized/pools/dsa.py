@@ -11,11 +11,12 @@ from kvconform.contract.pools import BufferInfos, Layer
 from kvconform.contract.pools.dsa import DsaConfig
 from kvconform.contract.pools.dsv4 import Dsv4IndexConfig
 from kvconform.optimized.checks import check
-from kvconform.optimized.kernels import Kernels
+from kvconform.optimized.kernels import SHORT_MOVE, Kernels
 from kvconform.optimized.kernels.portable.rows import carried, cast
 from kvconform.optimized.pools.mla import MlaPool
 from kvconform.optimized.pools.pages import FNUZ_LIMITS, IndexPool, check_floats, quantize
-from kvconform.optimized.pools.slots import describe
+from kvconform.optimized.pools.prepared import short_move
+from kvconform.optimized.pools.slots import check_move, describe
 
 
 class DsaPool(MlaPool):
@@ -35,6 +36,7 @@ class DsaPool(MlaPool):
             debug=config.debug,
         )
         self._index = IndexPool(index, kernels, device)
+        self._short_move_of_all = short_move(kernels, self._blocks, self._index.lanes)
         block = self._index.block
         self._index_buffers = [
             block[self._index_numbers[layer_id]] if layer_id in with_pages else block.new_empty((0, block.shape[2]))
@@ -86,8 +88,12 @@ class DsaPool(MlaPool):
         return self._one_request(layer_id, seq_len, page_indices)[1]
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
-        super().move_kv_cache(tgt_loc, src_loc)
-        self._index.move(tgt_loc, src_loc)
+        if self._short_move_of_all is not None and 0 < tgt_loc.numel() <= SHORT_MOVE:
+            check_move(tgt_loc, src_loc, self.size + self.page_size, self._debug)
+            self._short_move_of_all(tgt_loc, src_loc)
+        else:
+            super().move_kv_cache(tgt_loc, src_loc)
+            self._index.move(tgt_loc, src_loc)
 
     def get_cpu_copy(self, indices: Tensor) -> Any:
         rows = super().get_cpu_copy(indices)

@@ -1,6 +1,7 @@
 """pool.mha: a block for K and a block for V."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from kvconform.contract.pools import Layer, Scale
 from kvconform.optimized.checks import check, check_range, check_vectors
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.base import KvPool
+from kvconform.optimized.pools.prepared import LayerStores
 
 
 class PrefixWrites:
@@ -56,9 +58,9 @@ class MhaPool(KvPool, PrefixWrites):
         v_scale: Scale = None,
         layer_id_override: int | None = None,
     ) -> None:
-        at = self._layer(layer.layer_id if layer_id_override is None else layer_id_override)
+        layer_id = layer.layer_id if layer_id_override is None else layer_id_override
         check(cache_k.dtype == cache_v.dtype, "K and V have different dtypes")
-        self._store(loc, (self._k[at], cache_k[None], k_scale), (self._v[at], cache_v[None], v_scale))
+        self._store_layer(self._stores, layer_id, loc, cache_k, cache_v, k_scale, v_scale)
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
         return self._k[self._await_layer(layer_id).start]
@@ -68,6 +70,10 @@ class MhaPool(KvPool, PrefixWrites):
 
     def get_kv_size_bytes(self) -> tuple[int, int]:
         return self._k.nbytes, self._v.nbytes
+
+    @cached_property
+    def _stores(self) -> LayerStores:
+        return LayerStores(self._kernels, self._k, self._v)
 
 
 CLASSES = {"pool.mha": MhaPool}

@@ -1,5 +1,7 @@
 """pool.mla: one block, with a view of its latent columns and one of its rope columns."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from kvconform.contract import MlaConfig
 from kvconform.contract.pools import Layer
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.base import KvPool
+from kvconform.optimized.pools.prepared import LayerStores
 
 
 class MlaPool(KvPool):
@@ -19,12 +22,11 @@ class MlaPool(KvPool):
     def set_kv_buffer(
         self, layer: Layer, loc: Tensor, cache_k: Tensor, cache_v: Tensor | None, layer_id_override: int | None = None
     ) -> None:
-        at = self._layer(layer.layer_id if layer_id_override is None else layer_id_override)
-        self._store(loc, (self._kv[at], cache_k[None], None))
+        layer_id = layer.layer_id if layer_id_override is None else layer_id_override
+        self._store_layer(self._row_stores, layer_id, loc, cache_k, cache_k)
 
     def set_mla_kv_buffer(self, layer: Layer, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor) -> None:
-        at = self._layer(layer.layer_id)
-        self._store(loc, (self._nope[at], cache_k_nope[None], None), (self._rope[at], cache_k_rope[None], None))
+        self._store_layer(self._part_stores, layer.layer_id, loc, cache_k_nope, cache_k_rope)
 
     def get_mla_kv_buffer(
         self, layer: Layer, loc: Tensor, dst_dtype: torch.dtype | None = None
@@ -41,6 +43,14 @@ class MlaPool(KvPool):
 
     def get_kv_size_bytes(self) -> int:
         return self._kv.nbytes
+
+    @cached_property
+    def _row_stores(self) -> LayerStores:
+        return LayerStores(self._kernels, self._kv)
+
+    @cached_property
+    def _part_stores(self) -> LayerStores:
+        return LayerStores(self._kernels, self._nope, self._rope)
 
 
 CLASSES = {"pool.mla": MlaPool}

@@ -1,5 +1,7 @@
 """pool.mla_indexed: a latent block, a rope block and an index-K block."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from kvconform.contract.pools.mla_indexed import MlaIndexedConfig
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
 from kvconform.optimized.pools.base import KvPool
+from kvconform.optimized.pools.prepared import LayerStores
 from kvconform.optimized.pools.slots import describe
 
 
@@ -33,15 +36,14 @@ class SplitMlaPool(KvPool):
     def set_kv_buffer(
         self, layer: Layer, loc: Tensor, cache_k: Tensor, cache_v: Tensor | None, layer_id_override: int | None = None
     ) -> None:
-        at = self._layer(layer.layer_id if layer_id_override is None else layer_id_override)
+        layer_id = layer.layer_id if layer_id_override is None else layer_id_override
         if cache_v is None:
             check(self._is_whole_row(cache_k), "without cache_v, cache_k must hold the latent and the rope part")
             cache_k, cache_v = torch.split(cache_k, self._widths, dim=-1)
-        self._store(loc, (self._nope[at], cache_k[None], None), (self._rope[at], cache_v[None], None))
+        self._store_layer(self._part_stores, layer_id, loc, cache_k, cache_v)
 
     def set_mla_kv_buffer(self, layer: Layer, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor) -> None:
-        at = self._layer(layer.layer_id)
-        self._store(loc, (self._nope[at], cache_k_nope[None], None), (self._rope[at], cache_k_rope[None], None))
+        self._store_layer(self._part_stores, layer.layer_id, loc, cache_k_nope, cache_k_rope)
 
     def get_mla_kv_buffer(
         self, layer: Layer, loc: Tensor, dst_dtype: torch.dtype | None = None
@@ -62,6 +64,10 @@ class SplitMlaPool(KvPool):
     def get_state_buf_infos(self) -> BufferInfos:
         return describe([] if self.index_k_buffer is None else list(self.index_k_buffer))
 
+    @cached_property
+    def _part_stores(self) -> LayerStores:
+        return LayerStores(self._kernels, self._nope, self._rope)
+
     def _pages(self, block: Tensor, layer_id: int) -> Tensor:
         return block[self._await_layer(layer_id).start].view(-1, self.page_size, *block.shape[2:])
 
@@ -75,11 +81,15 @@ class MlaIndexedPool(SplitMlaPool):
         self._index_k = self._blocks[2]
 
     def set_index_k_buffer(self, layer_id: int, loc: Tensor, index_k: Tensor) -> None:
-        rows = index_k[None, :, None] if index_k.dim() == 2 else index_k[None]
-        self._store(loc, (self._index_k[self._layer(layer_id)], rows, None))
+        rows = index_k[:, None] if index_k.dim() == 2 else index_k
+        self._store_layer(self._index_stores, layer_id, loc, rows, rows)
 
     def get_index_k_buffer(self, layer_id: int) -> Tensor:
         return self._pages(self._index_k, layer_id)
+
+    @cached_property
+    def _index_stores(self) -> LayerStores:
+        return LayerStores(self._kernels, self._index_k)
 
 
 CLASSES = {"pool.mla_indexed": MlaIndexedPool}

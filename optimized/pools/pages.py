@@ -11,8 +11,9 @@ from kvconform.contract import IllegalCallError
 from kvconform.contract.configs import ALL_DTYPE_NAMES
 from kvconform.contract.pools.dsv4 import Dsv4KvConfig, PackedRows, PagesConfig
 from kvconform.optimized.checks import check, check_range, check_vectors
-from kvconform.optimized.kernels import Kernels, Rows
+from kvconform.optimized.kernels import SHORT_MOVE, Kernels, Rows
 from kvconform.optimized.kernels.portable.rows import cast, widen
+from kvconform.optimized.pools.prepared import short_move
 from kvconform.optimized.pools.slots import check_slots
 
 _FLOATS = frozenset(getattr(torch, name) for name in ALL_DTYPE_NAMES)
@@ -42,7 +43,7 @@ def quantize(
 
 
 class PagePool:
-    _lanes: list[Tensor]
+    lanes: list[Tensor]
 
     def __init__(self, config: PagesConfig, page_bytes: int, kernels: Kernels, device: torch.device) -> None:
         self.size, self.page_size, self.layer_num = config.size, config.page_size, config.layer_num
@@ -66,11 +67,11 @@ class PagePool:
     def _store(self, layer_id: int, loc: Tensor, *parts: Tensor) -> None:
         layer = self._layer(layer_id)
         check_slots(loc, self.size + self.page_size, True, self._debug)
-        for lane, rows in zip(self._lanes, parts, strict=True):
+        for lane, rows in zip(self.lanes, parts, strict=True):
             if (rows.dtype, rows.shape) != (lane.dtype, shape := (len(loc), lane.shape[-1])):
                 raise IllegalCallError(f"expected {lane.dtype} {shape}, got {rows.dtype} {tuple(rows.shape)}")
         if len(loc):
-            for lane, rows in zip(self._lanes, parts, strict=True):
+            for lane, rows in zip(self.lanes, parts, strict=True):
                 self._kernels.copy(Rows(lane[layer], loc), Rows(rows[None, :, None, None]), True)
 
     def _gather(self, lane: Tensor, slots: Tensor) -> Tensor:
@@ -83,7 +84,8 @@ class PagePool:
 class IndexPool(PagePool):
     def __init__(self, config: PagesConfig, kernels: Kernels, device: torch.device) -> None:
         super().__init__(config, (128 + 4) * config.page_size, kernels, device)
-        self._lanes = [self._lane(0, 128, self.fp8_dtype), self._lane(128 * self.page_size, 4, torch.float32)]
+        self.lanes = [self._lane(0, 128, self.fp8_dtype), self._lane(128 * self.page_size, 4, torch.float32)]
+        self._short_move = short_move(kernels, (), self.lanes)
 
     def get_index_k_with_scale_buffer(self, layer_id: int) -> Tensor:
         return self.block[self._layer(layer_id).start]
@@ -107,12 +109,15 @@ class IndexPool(PagePool):
         position = token - (ends - lengths)[request]
         slots = page_indices[request, position // self.page_size].long() * self.page_size + position % self.page_size
         check_slots(slots, self.size + self.page_size, False, self._debug)
-        keys, scales = (self._gather(lane[layer], slots)[0, :, 0, 0].view(torch.uint8) for lane in self._lanes)
+        keys, scales = (self._gather(lane[layer], slots)[0, :, 0, 0].view(torch.uint8) for lane in self.lanes)
         return keys, scales
 
     def move(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
+        if self._short_move is not None and 0 < tgt_loc.numel() <= SHORT_MOVE:
+            self._short_move(tgt_loc, src_loc)
+            return
         src_loc = src_loc.clamp(min=0)  # A padding pair may have -1 as its source.
-        for lane in self._lanes:
+        for lane in self.lanes:
             if (rows := self._gather(lane, src_loc)).numel():
                 self._kernels.copy(Rows(lane, tgt_loc), Rows(rows), True)
 
@@ -122,7 +127,7 @@ class Dsv4KvPool(PagePool):
         super().__init__(config, 576 * (config.page_size - (-8 * config.page_size // 576)), kernels, device)
         self._floor = config.scale_floor
         self._fnuz_limit = config.fnuz_limit or FNUZ_LIMITS.get(self.fp8_dtype)
-        self._lanes = [
+        self.lanes = [
             self._lane(0, 576, self.fp8_dtype)[..., :448],
             self._lane(0, 576, torch.bfloat16)[..., -64:],
             self._lane(576 * self.page_size, 8, torch.uint8)[..., :7],

@@ -1,14 +1,15 @@
 """pool.req_to_token: the cells on the device, the free rows on the host."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from kvconform.contract import IllegalCallError, ReqToTokenConfig
 from kvconform.contract.pools import Cells, Request
-from kvconform.optimized.checks import check, check_none, check_range, check_unique, check_vectors
-from kvconform.optimized.kernels import Kernels
+from kvconform.optimized.checks import INDEX_DTYPES, check, check_none, check_range, check_unique, check_vectors
+from kvconform.optimized.kernels import Kernels, TableWrites
 
 
 class ReqToTokenPool:
@@ -79,12 +80,20 @@ class ReqToTokenPool:
         else:
             raise IllegalCallError("indices are neither (row, slice) nor (rows, positions)")
 
+    @cached_property
+    def _writes(self) -> TableWrites | None:
+        return self._kernels.prepare_table(self.req_to_token) if self._kernels.prepare_table else None
+
     def _write_run(self, row: int, positions: slice, values: Tensor) -> None:
-        check(0 <= row <= self.size, "the row is outside the table")
-        width = self.max_context_len
-        check(
-            0 <= (positions.start or 0) <= width and 0 <= (positions.stop or 0) <= width, "the run is outside the row"
-        )
+        start, stop, width = positions.start or 0, positions.stop, self.max_context_len
+        if not 0 <= row <= self.size:
+            raise IllegalCallError("the row is outside the table")
+        if not (0 <= start <= width and 0 <= (stop or 0) <= width):
+            raise IllegalCallError("the run is outside the row")
+        plain = type(row) is type(start) is type(stop) is int and positions.step is None
+        if self._writes is not None and plain and values.shape == (stop - start,) and values.dtype in INDEX_DTYPES:
+            self._writes.write_run(row, start, stop, values)
+            return
         run = self.req_to_token[row, positions]
         if check_vectors(run, values):
             self._kernels.write_run(run, values)
@@ -95,7 +104,9 @@ class ReqToTokenPool:
             check_range(rows, 0, self.size + 1, "row")
             check_range(positions, 0, self.max_context_len, "position")
             check_unique(rows.long() * self.max_context_len + positions, "flat cell")
-        if count:
+        if self._writes is not None:
+            self._writes.write_cells(rows, positions, values)
+        elif count:
             self._kernels.write_cells(self.req_to_token, rows, positions, values)
 
     def get_last_loc(self, req_pool_indices: Tensor, prefix_lens: Tensor) -> Tensor:

@@ -13,10 +13,11 @@ from kvconform.contract.pools import BufferInfos, Layer, Scale
 from kvconform.contract.pools.scaled import KvFormat, ScaledConfig, ScaledMhaConfig, ScaledMlaConfig
 from kvconform.optimized.checks import check
 from kvconform.optimized.device import to_device
-from kvconform.optimized.kernels import Kernels, Rows
+from kvconform.optimized.kernels import SHORT_MOVE, Kernels, Rows
 from kvconform.optimized.kernels.portable.blocks import quantize_blocks
 from kvconform.optimized.kernels.portable.rows import cast
 from kvconform.optimized.pools.base import KvPool
+from kvconform.optimized.pools.prepared import short_move
 from kvconform.optimized.pools.slots import check_move, describe
 
 _ALL_LAYERS = slice(None)
@@ -29,7 +30,7 @@ class Lane:
     """
 
     def __init__(self, block: Tensor, kernels: Kernels, places: Tensor | None = None) -> None:
-        self.block, self._kernels = block, kernels
+        self.block, self._kernels, self.in_order = block, kernels, places is None
         self._places = None if places is None else to_device(places.flatten(1), block.device)
 
     def read(self, slots: Tensor, layers: slice = _ALL_LAYERS) -> Tensor:
@@ -118,12 +119,18 @@ class ScaledPool(KvPool):
             for at, dim in enumerate(dims)
         ]
         self._lanes = [each for part in self._parts for each in (part.values, part.scales)]
+        self._move_in_order = short_move(kernels, [lane.block for lane in self._lanes if lane.in_order])
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor) -> None:
         check_move(tgt_loc, src_loc, self.size + self.page_size, self._debug)
-        sources = src_loc.clamp(min=0)
-        for lane in self._lanes:
-            lane.write(tgt_loc, lane.read(sources))
+        lanes = self._lanes
+        if self._move_in_order is not None and 0 < tgt_loc.numel() <= SHORT_MOVE:
+            self._move_in_order(tgt_loc, src_loc)
+            lanes = [lane for lane in lanes if not lane.in_order]
+        if lanes:
+            sources = src_loc.clamp(min=0)
+            for lane in lanes:
+                lane.write(tgt_loc, lane.read(sources))
 
     def get_cpu_copy(self, indices: Tensor) -> list[Tensor]:
         self._check_slots(indices, written=False)

@@ -6,7 +6,7 @@ tensor waits for nothing, so these kernels may branch on values.
 
 from dataclasses import replace
 
-from kvconform.optimized.kernels import portable
+from kvconform.optimized.kernels import fused, portable
 from kvconform.optimized.kernels.cpu import blocks, pages, rows, table
 
 KERNELS = replace(
@@ -15,7 +15,7 @@ KERNELS = replace(
     extend=pages.extend,
     decode=pages.decode,
     release=pages.release,
-    release_distinct=pages.release_distinct,
+    release_distinct=fused(pages.release_distinct, release=pages.release, distinct_pages=pages.distinct_pages),
     distinct_pages=pages.distinct_pages,
     first_slots=pages.first_slots,
     whole_pages=pages.whole_pages,
@@ -23,6 +23,7 @@ KERNELS = replace(
     unmap=pages.unmap,
     last_loc=table.last_loc,
     write_cells=table.write_cells,
+    prepare_table=fused(table.Writes, write_run=portable.KERNELS.write_run, write_cells=table.write_cells),
     store=rows.store,
     gather=rows.gather,
     move=rows.move,

@@ -1,7 +1,7 @@
 """The kernels in Triton. They keep to what Triton 3.2 has."""
 
-from kvconform.optimized.kernels import Kernels, portable
-from kvconform.optimized.kernels.triton import blocks, pages, quantize, rows, table, transfer
+from kvconform.optimized.kernels import Kernels, fused, portable
+from kvconform.optimized.kernels.triton import blocks, layer_store, move, pages, quantize, rows, table, transfer
 
 KERNELS = Kernels(
     take=portable.KERNELS.take,
@@ -18,8 +18,10 @@ KERNELS = Kernels(
     write_cells=table.write_cells,
     store=rows.store,
     gather=rows.gather,
-    move=rows.move,
+    move=move.move,
     quantize=quantize.quantize,
     quantize_blocks=blocks.quantize_blocks,
     copy=transfer.copy,
+    prepare_store=fused(layer_store.LayerStore, store=rows.store),
+    prepare_move=fused(move.prepare_move, move=move.move, copy=transfer.copy),
 )

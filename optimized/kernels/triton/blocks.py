@@ -13,7 +13,7 @@ from kvconform.optimized.kernels.portable.blocks import POWERS_OF_TWO
 from kvconform.optimized.kernels.triton.cast import EXPONENT_AND_MANTISSA, cast
 from kvconform.optimized.kernels.triton.indexing import block_range
 from kvconform.optimized.kernels.triton.jit import Function, blocks, kernel
-from kvconform.optimized.kernels.triton.rows import TILE
+from kvconform.optimized.kernels.triton.rows import TILE, integers
 
 
 def quantize_blocks(rows: Tensor, kv_format: KvFormat) -> tuple[Tensor, Tensor]:
@@ -24,7 +24,7 @@ def quantize_blocks(rows: Tensor, kv_format: KvFormat) -> tuple[Tensor, Tensor]:
     (exponent, mantissa), (carry, least) = EXPONENT_AND_MANTISSA[rows.dtype], POWERS_OF_TWO.get(kv_format, (0, 0))
     quantize_blocks_kernel.launch(
         (blocks(scales.numel(), TILE // size),),
-        *(values, scales, rows.view(getattr(torch, f"int{8 * rows.itemsize}")), *rows.stride(), scales.numel()),
+        *(values, scales, integers(rows), *rows.stride(), scales.numel()),
         HEADS=heads,
         PER_HEAD=dim // size,
         SIZE=size,

@@ -20,6 +20,25 @@ EXPONENT_AND_MANTISSA = {
     torch.float8_e4m3fnuz: (4, 3),
 }
 FNUZ_DTYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FORMATS = {
+    dtype: (dtype in FNUZ_DTYPES) << 16 | exponent << 8 | mantissa
+    for dtype, (exponent, mantissa) in EXPONENT_AND_MANTISSA.items()
+}
+"""Each format as one constant for a kernel. Its bytes are the fnuz flag, the exponent bits and the mantissa bits."""
+
+
+@Function
+def convert(bits: tl.tensor, scale: tl.tensor, SRC: tl.constexpr, DST: tl.constexpr) -> tl.tensor:
+    """Casts between two of `FORMATS`, if they differ. `scale` is None, a float32's address, or a float32's bits."""
+    if SRC != DST:
+        if scale is None:
+            divisor: tl.constexpr = None
+        elif scale.dtype.is_ptr():
+            divisor = tl.load(scale)
+        else:
+            divisor = scale.to(tl.float32, bitcast=True)
+        bits = cast(bits, divisor, SRC >> 8 & 255, SRC & 255, DST >> 8 & 255, DST & 255, SRC > 0xFFFF, DST > 0xFFFF)
+    return bits
 
 
 @Function

@@ -8,16 +8,31 @@ import inspect
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 _INTERPRETER = threading.Lock()
 """The interpreter keeps its state in globals, so it runs one launch at a time."""
+
+
+class Compiled(NamedTuple):
+    """A kernel that Triton has compiled and loaded, which `kernel[grid](*given, *rest)` launches again.
+
+    That skips Triton's search for the variant, which takes most of a launch's time on the host. So the caller must see
+    to it that `device` is the current one, that the grid has three axes, and that `given` needs the same variant.
+    """
+
+    kernel: Any
+    rest: tuple[Any, ...]
+    device: int
+    current_device: Callable[[], int]
 
 
 class Function(JITFunction):  # type: ignore[misc]
@@ -30,15 +45,28 @@ class Function(JITFunction):  # type: ignore[misc]
         """Runs a call from another Triton function. Only the interpreter gets here, as the compiler inlines it."""
         return self._interpreted.rewrite()(*args, **kwargs)
 
-    def launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        """Launches on the device of the first argument, which must be a tensor."""
+    def launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> Any:
+        """Launches on the device of the first argument, which must be a tensor. Gives the compiled kernel, if any."""
         self.launches += 1
         if args[0].is_cpu:
             with _INTERPRETER, np.errstate(all="ignore"):  # Overflow and NaN are results here, as on a GPU.
-                self._interpreted[grid](*args, **constants)
-        else:
-            with torch.get_device_module(args[0].device.type).device(args[0].device):
-                self[grid](*args, **constants)
+                return self._interpreted[grid](*args, **constants)
+        with torch.get_device_module(args[0].device.type).device(args[0].device):
+            return self[grid](*args, **constants)
+
+    def launch_and_keep(
+        self, grid: tuple[int, ...], given: tuple[Any, ...], rest: tuple[Any, ...], constants: dict[str, int]
+    ) -> Compiled | None:
+        """Launches with the arguments `given` and then `rest`, and gives the means to do so again with others given.
+
+        It gives None except on NVIDIA's GPUs. Other targets specialize on more, as AMD's does on a storage's size.
+        """
+        compiled = self.launch(grid, *given, *rest, **constants)
+        if not isinstance(compiled, CompiledKernel) or compiled.metadata.target.backend != "cuda":
+            return None
+        # From Triton 3.3 on, the signature has the constants too, and the launcher takes them.
+        rest += tuple(constants[name] for name in compiled.src.signature if name in constants)
+        return Compiled(compiled, rest, given[0].get_device(), driver.active.get_current_device)
 
 
 LAUNCHABLE: list[Function] = []

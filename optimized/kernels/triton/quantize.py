@@ -11,7 +11,7 @@ from torch import Tensor
 from kvconform.optimized.kernels.triton.cast import EXPONENT_AND_MANTISSA, FNUZ_DTYPES, cast
 from kvconform.optimized.kernels.triton.indexing import block_range
 from kvconform.optimized.kernels.triton.jit import blocks, kernel
-from kvconform.optimized.kernels.triton.rows import TILE
+from kvconform.optimized.kernels.triton.rows import TILE, integers
 
 
 def quantize(groups: Tensor, floor: float | None, fnuz_limit: int | None = None) -> tuple[Tensor, Tensor]:
@@ -21,7 +21,7 @@ def quantize(groups: Tensor, floor: float | None, fnuz_limit: int | None = None)
     exponent, mantissa = EXPONENT_AND_MANTISSA[groups.dtype]
     quantize_kernel.launch(
         (blocks(scales.numel(), TILE // size),),
-        *(values, scales, groups.view(getattr(torch, f"int{8 * groups.itemsize}")), *groups.stride(), scales.numel()),
+        *(values, scales, integers(groups), *groups.stride(), scales.numel()),
         None if floor is None else int(np.float32(floor).view(np.int32)),
         PER_TOKEN=per_token,
         SIZE=size,

@@ -11,19 +11,19 @@ import triton.language as tl
 
 from kvconform.optimized.device import to_device
 from kvconform.optimized.kernels import Rows
-from kvconform.optimized.kernels.triton.indexing import block_range, load_index
-from kvconform.optimized.kernels.triton.jit import Function, blocks, kernel
-from kvconform.optimized.kernels.triton.rows import MAX_COLUMNS, TILE
+from kvconform.optimized.kernels.triton.indexing import block_range, in_row, load_index, row_start
+from kvconform.optimized.kernels.triton.jit import blocks, kernel
+from kvconform.optimized.kernels.triton.rows import TILE, integers, paged_strides, tile_columns
 
 
 def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
     layers, _, _, heads, dim = target.pages.shape
     on_device = source.pages if target.pages.is_cpu else target.pages
     count = next(len(side.slots) for side in (target, source) if side.slots is not None)
-    columns = min(MAX_COLUMNS, 1 << (heads * dim - 1).bit_length())
+    columns = tile_columns(heads * dim)
     copy_kernel.launch(
         (blocks(count, TILE // columns), blocks(heads * dim, columns), layers),
-        *(_integers(on_device), *_arguments(target, on_device.device), *_arguments(source, on_device.device), count),
+        *(integers(on_device), *_arguments(target, on_device.device), *_arguments(source, on_device.device), count),
         DST_PAGE=target.pages.shape[2],
         SRC_PAGE=source.pages.shape[2],
         HEADS=heads,
@@ -34,16 +34,10 @@ def copy(target: Rows, source: Rows, skip_padding: bool) -> None:
     )
 
 
-def _integers(pages: torch.Tensor) -> torch.Tensor:
-    return pages.view(getattr(torch, f"int{8 * pages.itemsize}"))
-
-
 def _arguments(side: Rows, device: torch.device) -> tuple[Any, ...]:
-    """Gives the kernel's arguments for one side. A lone layer gets stride 0, as its real one would cause recompiles."""
-    layer_stride, *strides = side.pages.stride()
+    """Gives the kernel's arguments for one side."""
     slots = None if side.slots is None else to_device(side.slots, device)
-    slots_stride = 0 if slots is None else slots.stride(0)
-    return _integers(side.pages), layer_stride if len(side.pages) > 1 else 0, *strides, slots, slots_stride
+    return integers(side.pages), *paged_strides(side.pages), slots, 0 if slots is None else slots.stride(0)
 
 
 # What these arguments say about alignment lets the compiler use wide loads and stores.
@@ -88,13 +82,10 @@ def copy_kernel(
     if SKIP_PADDING:
         wanted = wanted & (into > 0)
     mask = wanted[:, None] & (column < HEADS * DIM)[None, :]
-    layer, head, element = tl.program_id(2).to(tl.int64), column // DIM, column % DIM
-    source = src + layer * src_layer + row_start(out_of, src_page, src_offset, SRC_PAGE)[:, None]
-    target = dst + layer * dst_layer + row_start(into, dst_page, dst_offset, DST_PAGE)[:, None]
-    bits = tl.load(source + (head * src_head + element * src_element)[None, :], mask=mask)
-    tl.store(target + (head * dst_head + element * dst_element)[None, :], bits, mask=mask)
-
-
-@Function
-def row_start(slot: tl.tensor, page_stride: tl.tensor, offset_stride: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    return slot // PAGE * page_stride + slot % PAGE * offset_stride
+    if src_layer is not None:  # Both sides have the same number of layers.
+        layer = tl.program_id(2).to(tl.int64)
+        src, dst = src + layer * src_layer, dst + layer * dst_layer
+    source = src + row_start(out_of, src_page, src_offset, SRC_PAGE)
+    target = dst + row_start(into, dst_page, dst_offset, DST_PAGE)
+    bits = tl.load(source[:, None] + in_row(column, src_head, src_element, DIM)[None, :], mask=mask)
+    tl.store(target[:, None] + in_row(column, dst_head, dst_element, DIM)[None, :], bits, mask=mask)
