@@ -76,7 +76,7 @@ def test_a_port_gets_the_whole_search_however_it_runs():
 
 def test_each_allocator_table_and_tree_is_searched():
     due = {name for name in COMPONENTS if name.startswith(("allocator.", "cache.")) or name.endswith("req_to_token")}
-    due -= {"cache.swa_host", "cache.mamba_host"}
+    due = due - {"cache.swa_host", "cache.mamba_host"} | {"tiers.controller"}
     assert components_with("/search/", "standard") == components_with("/search/", "deep") == due
 
 
@@ -159,13 +159,22 @@ def numbers_in(value):
         yield value
 
 
-@pytest.mark.parametrize("component", sorted(COMPONENTS.keys() - WITHOUT_SLOTS))
+@pytest.mark.parametrize("component", sorted(COMPONENTS.keys() - WITHOUT_SLOTS - {"tiers.controller"}))
 def test_the_standard_level_reaches_slots_past_16_bits(component):
     case = next(case for name, case in CASES.items() if name.startswith(f"{component}/large/past-16-bits"))
     calls = run(case.scenario(0), REFERENCE, None).calls
     values = [(msgspec.to_builtins(call.operation), to_json(call.returns, digest=True)) for call in calls]
     assert case.level == "standard"
     assert any(2**16 < number < 2**20 for number in numbers_in(values))
+
+
+def test_the_controller_gets_slots_past_16_bits_though_its_steps_show_none():
+    def narrow(call):
+        return call({name: slots & 0xFFFF for name, slots in call[0].items()})
+
+    case, backend = CASES["tiers.controller/large/past-16-bits"], kind("narrow", "tiers.controller", "", write=narrow)
+    assert case.level == "standard"
+    assert run(case.scenario(0), REFERENCE, backend(CPU)).failure is not None
 
 
 def test_the_deep_level_has_a_huge_buffer_in_each_pool():

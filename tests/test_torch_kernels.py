@@ -1,5 +1,7 @@
 """The paths of the backend torch that a conformance run on the CPU leaves out."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -24,9 +26,9 @@ def assert_smoke_passes(backend, *prefixes):
 
 
 def test_the_kernels_of_other_devices():
-    assert_smoke_passes(
-        assemble("portable", portable.KERNELS, torch.device("cpu"), "emulated"), "allocator.", "pool.", "compressor."
-    )
+    backend = assemble("portable", portable.KERNELS, torch.device("cpu"), "emulated")
+    declared = replace(backend, dtypes=REFERENCE.dtypes, padding_slots=REFERENCE.padding_slots)
+    assert_smoke_passes(declared, "allocator.", "pool.", "compressor.")
 
 
 def test_rows_that_pass_through_the_cache_in_pieces(monkeypatch):

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,11 +14,11 @@ from kvconform import __version__
 from kvconform.commands import export_index
 from kvconform.commands.replay_report import Results
 from kvconform.conformance.catalog import COMPONENTS
-from kvconform.contract import BackendUnavailableError
+from kvconform.contract import Backend, BackendUnavailableError
 from kvconform.engine.errors import BadInputError, UnsupportedError
 from kvconform.engine.report import FAILURES_FOLDER, describe_backend, describe_failure, save_failure
 from kvconform.engine.runner import Run, run
-from kvconform.engine.scenario import Scenario
+from kvconform.engine.scenario import Call, Scenario
 from kvconform.engine.trace import read_trace
 from kvconform.options import time_limit
 from kvconform.reference.backend import REFERENCE
@@ -146,6 +147,8 @@ class _Replay:
             result = result_of(case, scenario, outcome)
         except UnsupportedError as error:
             result, made = Result(case, "unsupported", message=str(error)), Run(scenario)
+            if not _needs_a_declaration(scenario):
+                self._results.lacking.add((worker.choice.name, case))
         if (made.failure or (result.outcome == "unsupported" and not is_exported)) and alone().failure:
             made = alone()
         self._results.of_traces[worker.choice.name][case].append(result)
@@ -176,6 +179,13 @@ class _Replay:
         folder = options.failures or (options.report / TRACES if options.report else FAILURES_FOLDER)
         limit = ["--time-limit", f"{options.time_limit:g}"] if options.time_limit else []
         return save_failure(small, folder, name, worker.facts, worker.choice.options() + limit)
+
+
+def _needs_a_declaration(scenario: Scenario) -> bool:
+    """Says whether a trace has something that a port takes only if it says so, such as an fnuz dtype or slot -1."""
+    usual = replace(REFERENCE, dtypes=Backend.dtypes, padding_slots=Backend.padding_slots)
+    operations = (step.operation for step in scenario.steps if isinstance(step, Call))
+    return bool(scenario.unsupported(usual)) or any(scenario.lacks(usual, each) for each in operations)
 
 
 def _line(result: Result, scenario: Scenario, worker: Worker, path: Path) -> str:

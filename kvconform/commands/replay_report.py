@@ -28,6 +28,8 @@ class Results:
         self.load_errors: dict[str, str] = {}
         self.whole: set[tuple[str, str]] = set()
         """The profile and id of each case whose traces all ran, just as this release exports them."""
+        self.lacking: set[tuple[str, str]] = set()
+        """Each backend and case with a trace that the backend does not support, though the default declaration does."""
         self.bad_input: list[str] = []
         self.seed = 0
         self.order: Order = "exact"
@@ -41,12 +43,12 @@ class Results:
         return report
 
     def _backend(self, name: str) -> BackendReport:
-        """A required case counts as run only if it is whole and supported. A run would have fitted any other."""
+        """A required case counts as run only if it is whole and lacks no trace. A run would have fitted it."""
         results, facts, missing = [*map(_total, self.of_traces[name].values())], self.facts.get(name), 0
         if facts is not None:
             required = {case for case in required_cases(facts.profile) if case.partition("/")[0] in facts.components}
             for each in results:
-                has_run = (facts.profile, each.case) in self.whole and each.outcome != "unsupported"
+                has_run = (facts.profile, each.case) in self.whole and (name, each.case) not in self.lacking
                 each.required = has_run and each.case in required
             missing = len(required) - sum(each.required for each in results)
         return BackendReport(name, facts, results, missing, True, self.load_errors.get(name), "incomplete", [])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvconform.conformance.kit import Examples, Family, Options, Traffic, Variant, past_16_bits
+from kvconform.conformance.kit import Examples, Family, Options, Traffic, Variant, past_16_bits, past_32_bits
 from kvconform.conformance.pools import layout, moves, queries
 from kvconform.conformance.pools.hybrid_linear import operations as op
 from kvconform.conformance.pools.hybrid_linear.components import HYBRID_LINEAR
@@ -199,7 +199,11 @@ _VARIANTS = {
     "mha-long": Variant("deep", 60, dtype="float8_e4m3fn", page_size=16),
     "mla-long": Variant("deep", 60, dtype="float16", page_size=64, use_mla=True),
 }
-_LARGE = past_16_bits(4, "", "deep", size=moves.LARGE, page_size=16, dtype="bfloat16", head_num=1, head_dim=1)
+_NARROW: dict[str, Any] = {"page_size": 16, "dtype": "bfloat16", "head_num": 1}
+_ONE_FULL_LAYER: dict[str, Any] = {"start_layer": 0, "mamba_layer_ids": (0, 2), "full_attention_layer_ids": (1,)}
+_LARGE = past_16_bits(2, size=moves.LARGE, head_dim=1, **_NARROW) | past_32_bits(
+    4, size=moves.HUGE, use_mla=True, kv_lora_rank=2048, **_NARROW | _ONE_FULL_LAYER
+)
 _OPTIONS = Options(1, page_size=(1, 16), dtype=("bfloat16", "float8_e4m3fn"))
 FAMILY = Family(
     [HYBRID_LINEAR], [_stories, _illegal], [Traffic(HYBRID_LINEAR, _draw, _VARIANTS, options=_OPTIONS, large=_LARGE)]

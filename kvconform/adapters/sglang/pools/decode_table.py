@@ -8,6 +8,7 @@ from kvconform.adapters.sglang.pools.req_to_token import Table, arguments
 from kvconform.contract.pools.decode_table import DecodeReqToTokenConfig
 
 _STOCK = "disaggregation.decode:DecodeReqToTokenPool"
+_PLAIN = "mem_cache.memory_pool:ReqToTokenPool"
 
 
 def decode_table(sglang: Installation, cls: Any, config: DecodeReqToTokenConfig) -> Table:
@@ -17,8 +18,9 @@ def decode_table(sglang: Installation, cls: Any, config: DecodeReqToTokenConfig)
 
 def _obstacle(sglang: Installation) -> str | None:
     """This class is no subclass of the plain table, and got some of that table's members only later."""
-    plain = sglang.find("mem_cache.memory_pool:ReqToTokenPool")
-    if not sglang.has(_STOCK) or _counts_generations(sglang.find(_STOCK)) or not _counts_generations(plain):
+    if not (sglang.has(_STOCK) and sglang.has(_PLAIN)):
+        return None
+    if _counts_generations(sglang.find(_STOCK)) or not _counts_generations(sglang.find(_PLAIN)):
         return None
     return "this SGLang's decode table has no req_generation, though its plain table has"
 
