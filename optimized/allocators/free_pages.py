@@ -12,6 +12,9 @@ from kvconform.optimized.checks import check, check_none, check_range
 from kvconform.optimized.device import upload
 from kvconform.optimized.kernels import Kernels, Ring
 
+_LONG = 1024
+"""On a CPU, joining more single slots than this costs more than the calls that it saves."""
+
 
 class FreePages:
     """A double-ended queue in one device tensor, so a call moves only the pages that it names.
@@ -106,13 +109,32 @@ class FreePages:
         if not self._queued:
             return
         runs, self._queued = self._queued[::-1] if self._to_front else self._queued, []
-        firsts = torch.cat(runs)
-        pages = firsts if translate is None else translate(firsts)
-        if self.page_size > 1:
-            pages >>= self.page_size.bit_length() - 1
+        lengths, shift = [run.numel() for run in runs], self.page_size.bit_length() - 1
+        if self._on_host is not None and translate is None:  # NumPy's calls cost a third of PyTorch's.
+            if not self._paged and sum(lengths) > _LONG:
+                self._write_one_by_one(runs, lengths)
+                return
+            joined = np.concatenate([run.numpy() for run in runs])
+            pages = torch.from_numpy(joined >> shift if shift else joined)
+        else:
+            firsts = torch.cat(runs)
+            pages = (firsts if translate is None else translate(firsts)) >> shift
         if self._sorts_queued:
-            pages = self._sort_runs(pages, [run.numel() for run in runs])
-        self._kernels.release(self._newest(count := pages.numel()), pages, 0, count)
+            pages = self._sort_runs(pages, lengths)
+        self._kernels.release(self._newest(count := sum(lengths)), pages, 0, count)
+
+    def _write_one_by_one(self, runs: list[Tensor], lengths: list[int]) -> None:
+        """Writes long runs of single slots to a ring on the CPU.
+
+        A full pool has few free slots, which would travel through the whole ring. They are moved back to its start,
+        where it stays in the processor's cache.
+        """
+        left, head, entries = sum(lengths), self._head, self._on_host
+        if entries is not None and (older := len(self) - left) < head <= self.capacity - older:
+            entries[:older], self._head = entries[head : head + older], 0
+        for run, length in zip(runs, lengths, strict=True):
+            self._kernels.release(self._newest(left), run, 0, length)
+            left -= length
 
     def _sort_runs(self, pages: Tensor, lengths: list[int]) -> Tensor:
         """Sorts each run of pages by itself. On a device, an offset for each run lets one sort do that."""

@@ -30,7 +30,7 @@ class Key(NamedTuple):
     """A key's tokens as bytes. With EAGLE, units `[a, b)` are tokens `[a, b]`, so pieces overlap by a token."""
 
     namespace: Hashable
-    data: bytes | memoryview
+    data: memoryview
     length: int
     """The number of units, cut to whole pages."""
 
@@ -41,17 +41,19 @@ class KeyCodec:
     def __init__(self, page_size: int, is_eagle: bool) -> None:
         self._page_size = page_size
         self._overlap = int(is_eagle)
+        self.edge_bytes = (page_size + self._overlap) * TOKEN_BYTES
+        """The length of one page of units."""
 
     def view(self, key: RadixKey) -> Key:
         """Reads a key with no copy. The result shares the caller's memory, so it must not outlast the call."""
         tokens = as_int64(key.token_ids)
-        length = max(len(tokens) - self._overlap, 0) & -self._page_size
+        length = (len(tokens) - self._overlap) & -self._page_size if tokens else 0
         return Key((key.extra_key, key.cache_salt or None), memoryview(tokens).cast("B"), length)
 
     def read(self, key: RadixKey) -> Key:
         """Reads a key into a copy, which may be kept."""
         namespace, data, length = self.view(key)
-        return Key(namespace, bytes(data), length)
+        return Key(namespace, memoryview(bytes(data)), length)
 
     def cut(self, data: bytes | memoryview, start: int, end: int) -> bytes:
         """Gives a copy of units `[start, end)`."""
@@ -59,8 +61,9 @@ class KeyCodec:
 
     def shared(self, piece: bytes, length: int, key: Key, at: int) -> int:
         """Counts the units, in whole pages, that a piece of `length` units has in common with the key from `at` on."""
-        length = min(length, key.length - at)
-        theirs = memoryview(key.data)[at * TOKEN_BYTES : (at + length + self._overlap) * TOKEN_BYTES]
+        if at + length > key.length:
+            length = key.length - at
+        theirs = key.data[at * TOKEN_BYTES : (at + length + self._overlap) * TOKEN_BYTES]
         if piece.startswith(theirs):
             return length
         # A bisection over pages. Each comparison stops at its first difference, so the rest is never read.

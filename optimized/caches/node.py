@@ -51,6 +51,15 @@ class Node:
             yield node
             node = node.parent
 
+    def path(self) -> list["Node"]:
+        """Lists the nodes from below the root down to this one."""
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        nodes.reverse()
+        return nodes
+
 
 Rank = Callable[[Node], Any]
 

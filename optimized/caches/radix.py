@@ -30,7 +30,7 @@ class RadixCache(Tree):
         path = list(self._walk(self._keys.view(params.key), self.root))
         walked = path[-1].end if path else 0
         best = self._use_path(path)
-        return MatchResult(self._slots(path), best, best, best, full_kv_hit_length=walked)
+        return MatchResult(self._slots(path), best, best, best, 0, None, walked)
 
     def _use_path(self, path: list[Node]) -> Node:
         """Cuts a walked path to its usable part, marks that as just used, and gives its last node."""
@@ -142,7 +142,7 @@ class RadixCache(Tree):
             self.token_to_kv_pool_allocator.settle()
 
     def _evict_leaf(self, freed: list[int]) -> bool:
-        if victim := self._leaves.pop():
+        if victim := self._pop_leaf():
             self._remove(victim, freed)
         return victim is not None
 
@@ -186,7 +186,7 @@ class RadixCache(Tree):
     def _after_insert(self, node: Node, running: bool) -> None:
         """Marks the path as a match of the inserted key would, and compares no key again."""
         if running and not self._checkpoints:
-            self._use_path(list(node.upward())[::-1])
+            self._use_path(node.path())
 
     def _insert_row(
         self, req: Req, length: int, running: bool, chunked: bool, state: Tensor | None = None

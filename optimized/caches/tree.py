@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor
 from kvconform.contract.caches import NodeInfo
 from kvconform.contract.caches.configs import CacheConfig
 from kvconform.optimized.caches.base import Cache, Lock
-from kvconform.optimized.caches.keys import Key, KeyCodec
+from kvconform.optimized.caches.keys import TOKEN_BYTES, Key, KeyCodec
 from kvconform.optimized.caches.node import Node, Victims, leaf_rank
 from kvconform.optimized.checks import check
 from kvconform.optimized.kernels import Kernels
+
+_MAX_STALE = 64
+"""The heap catches up once so many nodes have changed, so that no eviction has a long backlog."""
 
 
 class Tree(Cache):
@@ -30,6 +33,8 @@ class Tree(Cache):
         super().reset()
         self._tick = itertools.count(1).__next__
         self._leaves = Victims(leaf_rank(self.config))
+        self._stale: dict[Node, None] = {}
+        """The nodes whose place in `_leaves` may be out of date. A request changes each node of its path four times."""
         self.root = self.node_type(None, None, b"", 0, 0, self._no_slots)
         self.root.priority = -sys.maxsize
 
@@ -49,7 +54,7 @@ class Tree(Cache):
         ]
 
     def path_device_indices(self, node: Node) -> Tensor:
-        return self._slots(list(node.upward())[::-1])
+        return self._slots(node.path())
 
     def _slots(self, nodes: list[Node]) -> Tensor:
         """Gives every slot of these nodes, in new memory."""
@@ -64,20 +69,29 @@ class Tree(Cache):
         return not node.locks and not node.children
 
     def _changed(self, node: Node) -> None:
-        """Updates the heap of leaves for a node whose rank, locks or children may have changed."""
-        self._leaves.update(node, node.parent is not None and self._is_candidate(node))
+        """Notes a node whose rank, locks or children may have changed."""
+        self._stale[node] = None
 
-    def _edge(self, parent: Node, key: Key, at: int) -> Hashable:
-        page = self._keys.cut(key.data, at, at + self.page_size)
-        return (key.namespace, page) if parent is self.root else page
+    def _update_leaves(self) -> None:
+        for node in self._stale:
+            self._leaves.update(node, node.parent is not None and self._is_candidate(node))
+        self._stale.clear()
+
+    def _pop_leaf(self) -> Node | None:
+        self._update_leaves()
+        return self._leaves.pop()
 
     def _overlaps(self, key: Key, start: Node, matched: int = 0) -> Iterator[tuple[Node, int]]:
         """Yields the nodes below `start` that the key enters, each with the length that it shares.
 
         The first `matched` units are known to be in the tree, and are not compared again.
         """
+        (namespace, data, key_length), edge_bytes = key, self._keys.edge_bytes
         node, at = start, 0
-        while at < key.length and (child := node.children.get(self._edge(node, key, at))):
+        while at < key_length and node.children:
+            page = data[at * TOKEN_BYTES : at * TOKEN_BYTES + edge_bytes].tobytes()
+            if (child := node.children.get((namespace, page) if node is self.root else page)) is None:
+                return
             length = child.end - child.start
             shared = length if at + length <= matched else self._keys.shared(child.key, length, key, at)
             yield child, shared
@@ -109,7 +123,9 @@ class Tree(Cache):
 
     def _add_leaf(self, parent: Node, key: Key, at: int, pages: Tensor, priority: int) -> Node:
         """Adds a leaf below `parent` for the key's units from `at` on."""
-        edge, piece = self._edge(parent, key, at), self._keys.cut(key.data, at, key.length)
+        piece = self._keys.cut(key.data, at, key.length)
+        page = piece[: self._keys.edge_bytes]
+        edge = (key.namespace, page) if parent is self.root else page
         leaf = self.node_type(parent, edge, piece, parent.end, parent.end + key.length - at, pages)
         leaf.priority = priority
         leaf.created = leaf.used = leaf.serial = self._tick()
@@ -121,6 +137,8 @@ class Tree(Cache):
                 self._changed(node)
         self._changed(parent)
         self._changed(leaf)
+        if len(self._stale) > _MAX_STALE:
+            self._update_leaves()
         return leaf
 
     def _detach(self, leaf: Node) -> None:
@@ -137,19 +155,22 @@ class Tree(Cache):
         self._changed(parent)
 
     def inc_lock_ref(self, node: Node) -> Lock:
-        path = list(node.upward())
-        check((path[-1].parent if path else node) is self.root, "the node has left the tree")
+        path = node.path()
+        check((path[0].parent if path else node) is self.root, "the node has left the tree")
         for each in path:
             each.locks += 1
             if each.locks == 1:
                 self._protected += each.pages.numel() * self.page_size
                 self._changed(each)
-        return super().inc_lock_ref(node)
+        self._held.add(lock := Lock(node))
+        return lock
 
     def dec_lock_ref(self, node: Node, params: Lock, skip_swa: bool = False) -> None:
-        super().dec_lock_ref(node, params, skip_swa)
-        for each in node.upward():
-            each.locks -= 1
-            if not each.locks:
-                self._protected -= each.pages.numel() * self.page_size
-                self._changed(each)
+        self._check_lock(node, params, skip_swa)
+        self._held.remove(params)
+        while node.parent is not None:
+            node.locks -= 1
+            if not node.locks:
+                self._protected -= node.pages.numel() * self.page_size
+                self._changed(node)
+            node = node.parent

@@ -101,7 +101,7 @@ class HostTier(TierTree):
                 self._changed(self._passed_over.pop())
 
     def _evict_leaf(self, freed: list[int]) -> bool:
-        victim: Any = self._leaves.pop()
+        victim: Any = self._pop_leaf()
         if victim is None or victim in self._passed_over:  # A change below it has put it back on the heap.
             return victim is not None
         if victim.host_pages is None and self._write_back and (job := self._start_write(victim)):

@@ -1,4 +1,4 @@
-"""storage.store and storage.files. docs/storage.md has the format of the files."""
+"""storage.store and storage.files. docs/contract/storage.md has the format of the files."""
 
 import json
 import re
