@@ -1,6 +1,6 @@
 """pool.req_to_token: the cells on the device, the free rows on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -21,6 +21,8 @@ class ReqToTokenPool:
         self.req_generation = torch.zeros(self.size + 1, dtype=torch.int64)
         self._resets_generations = config.generation_rule != "kept"
         self._from_front = config.row_rule == "front"
+        self.before_reuse: set[Callable[[], None]] = set()
+        """These are called before rows are handed out. A cache that has yet to read freed rows does so then."""
         self.clear()
 
     def clear(self) -> None:
@@ -35,6 +37,8 @@ class ReqToTokenPool:
         check(need_size >= 0, "need_size is negative")
         if need_size > len(self.free_slots):
             return None
+        while self.before_reuse:
+            self.before_reuse.pop()()
         end = slice(need_size) if self._from_front else slice(len(self.free_slots) - need_size, None)
         rows = self.free_slots[end]
         del self.free_slots[end]
