@@ -185,7 +185,9 @@ def test_the_fnuz_kernels_compile_for_sm_90_and_gfx942(monkeypatch, tmp_path):
     launches = record_launches(case for case in all_cases() if case.id in names)
     variants = {(function, *constants.values()): (function, args, constants) for function, args, constants in launches}
     casting = [
-        each for each in variants.values() if "LIMIT" in each[2] or each[2].get("SRC_MAN") != each[2].get("DST_MAN")
+        each
+        for each in variants.values()
+        if "LIMIT" in each[2] or each[2].get("SRC", each[2].get("K_SRC")) != each[2].get("DST")
     ]
     assert len(casting) == 4
     for function, args, constants in casting:
