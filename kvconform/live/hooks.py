@@ -57,7 +57,7 @@ def _install(folder: str, backend: str) -> None:
     if backend:
         from kvconform.live.serving import Serving
 
-        Serving(backend).install()
+        Serving(backend, is_watched=bool(folder)).install()
     if folder:
         from kvconform.live import watching
 

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from kvconform import contract
@@ -49,19 +50,20 @@ class Tree(_RECORDS.BasePrefixCache):  # type: ignore[misc]
     def sanity_check(self) -> None:
         """SGLang calls this when it is idle. KVCONFORM_WATCH is the check of a served tree."""
 
-    @property
+    @cached_property
     def root_node(self) -> Any:
         return self.served.match_prefix(contract.MatchPrefixParams(contract.RadixKey([]))).last_device_node
 
     def reset(self) -> None:
         self.served.reset()
         self._locks.clear()
+        vars(self).pop("root_node", None)
 
     def match_prefix(self, params: Any) -> Any:
         key = contract.RadixKey(params.key.raw_token_ids(), params.key.extra_key, cache_salt=params.key.cache_salt)
         slots, *nodes = self.served.match_prefix(contract.MatchPrefixParams(key))[:4]
-        lengths = {"full_kv_hit_length": len(slots)}
-        return _RECORDS.MatchResult(len(slots) if ASKS_FOR_PATHS else slots, *nodes, **lengths)
+        length = slots.numel()
+        return _RECORDS.MatchResult(length if ASKS_FOR_PATHS else slots, *nodes, full_kv_hit_length=length)
 
     def touch_prefix(self, key: Any) -> None:
         self.match_prefix(_RECORDS.MatchPrefixParams(key))

@@ -42,7 +42,8 @@ _NEEDED = {
 class Serving:
     """Each hook lets SGLang build its own object, takes the sizes from that, and gives the backend's in its place."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_watched: bool = False) -> None:
+        self._is_watched = is_watched
         self._name = name.lower() if name.lower() in NAMES else name
         known = [each for each in (*NAMES, *registered()) if each != "sglang"]
         if self._name not in known and ":" not in name:
@@ -154,7 +155,10 @@ class Serving:
             "page_size": params.page_size,
             "eviction_policy": params.eviction_policy.lower(),
         }
-        tree = self._create(kind, {"token_to_kv_pool_allocator": allocator, "req_to_token_pool": table}, **fields)
+        parts = {"token_to_kv_pool_allocator": allocator, "req_to_token_pool": table}
+        if not self._is_watched:  # A watch must see each free. Otherwise the tree may use its allocator's shortcuts.
+            parts = {name: part.served for name, part in parts.items()}
+        tree = self._create(kind, parts, **fields)
         config = with_profile(kind(**fields), self._backend.profile)
         if served_tree.ASKS_FOR_PATHS and not params.disable and not hasattr(tree, "path_device_indices"):
             raise self._refused("this release of SGLang calls path_device_indices, which the tree lacks")
