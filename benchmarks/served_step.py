@@ -6,7 +6,7 @@ SGLang's paged decode has only a Triton kernel, which a CPU interprets.
 
 import time
 from array import array
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -62,7 +62,7 @@ class _Scheduler:
     def __init__(self, calls: Any) -> None:
         self._calls, self._tree, self._tokens = calls, calls.tree_cache, count(SHARED, PROMPT)
         self._running: list[Any] = []
-        self.seconds = Counter[str]()
+        self.seconds = defaultdict[str, float](float)
 
     def step(self) -> None:
         calls, tree, allocator = self._calls, self._tree, self._tree.token_to_kv_pool_allocator
@@ -119,7 +119,7 @@ def main() -> None:
     print(f"{sglang.profile}, {REQUESTS} requests, microseconds of CPU for a step: stock, served")
     for name in schedulers[0].seconds:
         print(f"{name:28}", *(f"{each.seconds[name] / STEPS * 1e6:7.0f}" for each in schedulers))
-    print(f"{'all':28}", *(f"{each.seconds.total() / STEPS * 1e6:7.0f}" for each in schedulers))
+    print(f"{'all':28}", *(f"{sum(each.seconds.values()) / STEPS * 1e6:7.0f}" for each in schedulers))
 
 
 if __name__ == "__main__":

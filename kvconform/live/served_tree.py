@@ -57,7 +57,7 @@ class Tree(_RECORDS.BasePrefixCache):  # type: ignore[misc]
     def reset(self) -> None:
         self.served.reset()
         self._locks.clear()
-        vars(self).pop("root_node", None)
+        self.__dict__.pop("root_node", None)
 
     def match_prefix(self, params: Any) -> Any:
         key = contract.RadixKey(params.key.raw_token_ids(), params.key.extra_key, cache_salt=params.key.cache_salt)
