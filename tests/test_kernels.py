@@ -169,8 +169,7 @@ def test_slots_past_32_bits_come_out_whole(backend):
         (triton_kernels.KERNELS, "store", "prepare_store"),
         (triton_kernels.KERNELS, "move", "prepare_move"),
         (triton_kernels.KERNELS, "copy", "prepare_move"),
-        (cpu.KERNELS, "write_run", "prepare_table"),
-        (cpu.KERNELS, "write_cells", "prepare_table"),
+        (cpu.KERNELS, "write_run", "prepare_run"),
         (cpu.KERNELS, "release", "release_distinct"),
         (cpu.KERNELS, "distinct_pages", "release_distinct"),
     ],
@@ -202,6 +201,15 @@ def test_a_run_may_be_any_slice_but_must_fit_its_values(positions):
     table.write((1, positions), torch.tensor([4, 5, 6]))
     due[positions] = 4, 5, 6
     assert table.req_to_token.tolist() == [[0] * 8, due]
+
+
+@pytest.mark.parametrize("wrong", [torch.tensor([1]), torch.tensor([[1, 1]]), torch.tensor([True, True])])
+@pytest.mark.parametrize("at", range(3))
+def test_cells_need_integer_vectors_of_one_length(wrong, at):
+    table = load_backend("torch", "cpu").create(ReqToTokenConfig(size=1, max_context_len=2))
+    rows, positions, values = (wrong if each == at else torch.tensor([0, 1]) for each in range(3))
+    with pytest.raises(IllegalCallError, match="integer vectors of one length"):
+        table.write((rows, positions), values)
 
 
 @pytest.mark.parametrize("count", [4, 5, 33, 256, 257])

@@ -10,7 +10,7 @@ Slot 0 is padding. A kernel gets slot -1 as padding, or fnuz values, only if its
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,13 +62,8 @@ Move = Callable[[Tensor, Tensor], None]
 
 SHORT_MOVE = 256
 
-
-class TableWrites(Protocol):
-    """The writes of one request table."""
-
-    def write_run(self, row: int, start: int, stop: int, values: Tensor) -> None: ...
-
-    def write_cells(self, rows: Tensor, positions: Tensor, values: Tensor) -> None: ...
+RunWrite = Callable[[int, int, int, Tensor], None]
+"""`(row, start, stop, values)`: does what `write_run` does, in one request table. The run may be empty."""
 
 
 class _Fused(partial[Any]):
@@ -170,5 +165,5 @@ class Kernels:
     """`(buffers)` gives their `Move`, or None if it has none for such buffers. Each is shaped like `Rows.pages` and is
     not empty. Those with a page size above 1 have the same."""
 
-    prepare_table: Callable[[Tensor], TableWrites] | None = None
-    """`(table)` gives what takes the place of `write_run` and `write_cells` for this request table."""
+    prepare_run: Callable[[Tensor], RunWrite] | None = None
+    """`(table)` gives its `RunWrite`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvconform.contract import IllegalCallError, ReqToTokenConfig
 from kvconform.contract.pools import Cells, Request
 from kvconform.optimized.checks import INDEX_DTYPES, check, check_none, check_range, check_unique, check_vectors
-from kvconform.optimized.kernels import Kernels, TableWrites
+from kvconform.optimized.kernels import Kernels, RunWrite
 
 
 class ReqToTokenPool:
@@ -77,16 +77,22 @@ class ReqToTokenPool:
         if self._debug:
             check_range(values, -(1 << 31), 1 << 31, "value")
         rows, positions = indices
-        if isinstance(rows, int) and isinstance(positions, slice):
+        if isinstance(rows, Tensor) and isinstance(positions, Tensor):
+            # Each decode step comes here, so one quick test stands before the checks that name a cause.
+            shape = values.shape
+            integers = rows.dtype in INDEX_DTYPES and positions.dtype in INDEX_DTYPES and values.dtype in INDEX_DTYPES
+            if self._debug or not (integers and len(shape) == 1 and rows.shape == shape == positions.shape):
+                self._check_cells(rows, positions, values)
+            if shape[0]:
+                self._kernels.write_cells(self.req_to_token, rows, positions, values)
+        elif isinstance(rows, int) and isinstance(positions, slice):
             self._write_run(rows, positions, values)
-        elif isinstance(rows, Tensor) and isinstance(positions, Tensor):
-            self._write_cells(rows, positions, values)
         else:
             raise IllegalCallError("indices are neither (row, slice) nor (rows, positions)")
 
     @cached_property
-    def _writes(self) -> TableWrites | None:
-        return self._kernels.prepare_table(self.req_to_token) if self._kernels.prepare_table else None
+    def _run_write(self) -> RunWrite | None:
+        return self._kernels.prepare_run(self.req_to_token) if self._kernels.prepare_run else None
 
     def _write_run(self, row: int, positions: slice, values: Tensor) -> None:
         start, stop, width = positions.start or 0, positions.stop, self.max_context_len
@@ -95,23 +101,19 @@ class ReqToTokenPool:
         if not (0 <= start <= width and 0 <= (stop or 0) <= width):
             raise IllegalCallError("the run is outside the row")
         plain = type(row) is type(start) is type(stop) is int and positions.step is None
-        if self._writes is not None and plain and values.shape == (stop - start,) and values.dtype in INDEX_DTYPES:
-            self._writes.write_run(row, start, stop, values)
+        if self._run_write and plain and values.shape == (stop - start,) and values.dtype in INDEX_DTYPES:
+            self._run_write(row, start, stop, values)
             return
         run = self.req_to_token[row, positions]
         if check_vectors(run, values):
             self._kernels.write_run(run, values)
 
-    def _write_cells(self, rows: Tensor, positions: Tensor, values: Tensor) -> None:
-        count = check_vectors(rows, positions, values)
+    def _check_cells(self, rows: Tensor, positions: Tensor, values: Tensor) -> None:
+        check_vectors(rows, positions, values)
         if self._debug:
             check_range(rows, 0, self.size + 1, "row")
             check_range(positions, 0, self.max_context_len, "position")
             check_unique(rows.long() * self.max_context_len + positions, "flat cell")
-        if self._writes is not None:
-            self._writes.write_cells(rows, positions, values)
-        elif count:
-            self._kernels.write_cells(self.req_to_token, rows, positions, values)
 
     def get_last_loc(self, req_pool_indices: Tensor, prefix_lens: Tensor) -> Tensor:
         count = check_vectors(req_pool_indices, prefix_lens)

@@ -23,7 +23,7 @@ KERNELS = replace(
     unmap=pages.unmap,
     last_loc=table.last_loc,
     write_cells=table.write_cells,
-    prepare_table=fused(table.Writes, write_run=portable.KERNELS.write_run, write_cells=table.write_cells),
+    prepare_run=fused(table.prepare_run, write_run=portable.KERNELS.write_run),
     store=rows.store,
     gather=rows.gather,
     move=rows.move,

@@ -1,7 +1,12 @@
 """The request table."""
 
+from functools import partial
+
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, from_numpy
+
+from kvconform.optimized.kernels import RunWrite
 
 
 def last_loc(table: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
@@ -12,17 +17,13 @@ def last_loc(table: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
 
 
 def write_cells(table: Tensor, rows: Tensor, positions: Tensor, values: Tensor) -> None:
-    table[rows, positions] = values if values.dtype is table.dtype else values.int()
+    """One PyTorch call costs less than making NumPy's views of three vectors, and this one less than indexing."""
+    table.index_put_((rows, positions), values if values.dtype is table.dtype else values.int())
 
 
-class Writes:
-    """Writes through NumPy's view of the table. That is quicker than PyTorch's indexing only if the view is kept."""
+def prepare_run(table: Tensor) -> RunWrite:
+    return partial(_write_run, table.numpy())
 
-    def __init__(self, table: Tensor) -> None:
-        self._cells = table.numpy()
 
-    def write_run(self, row: int, start: int, stop: int, values: Tensor) -> None:
-        self._cells[row, start:stop] = values.numpy()
-
-    def write_cells(self, rows: Tensor, positions: Tensor, values: Tensor) -> None:
-        self._cells[rows.numpy(), positions.numpy()] = values.numpy()
+def _write_run(cells: NDArray[np.int32], row: int, start: int, stop: int, values: Tensor) -> None:
+    cells[row, start:stop] = values.numpy()
