@@ -195,11 +195,16 @@ def _hook(interpreter: Any) -> None:
     interpreter.InterpretedFunction.__getitem__ = watched_launch
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
     builder.set_grid_idx = enter_instance
-    _remember_builtins(interpreter)
 
 
+def quicken_interpreter() -> None:
+    """Saves Triton's interpreter its search of `triton.language` for builtins at each launch and each nested call."""
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        _remember_builtins(interpreter)
+
+
+@cache
 def _remember_builtins(interpreter: Any) -> None:
-    """Each launch searches all of `triton.language` for its builtins, which is a sixth of a small launch's time."""
     if not (hasattr(interpreter, "_patch_builtin") and hasattr(interpreter, "_patch_attr")):
         return
     is_builtin = interpreter.tl.core.is_builtin

@@ -13,7 +13,7 @@ import torch
 from kvconform.conformance.catalog import COMPONENTS
 from kvconform.contract import BackendUnavailableError
 from kvconform.engine.errors import UnsupportedError
-from kvconform.engine.launches import interpreter_has_run
+from kvconform.engine.launches import interpreter_has_run, quicken_interpreter
 from kvconform.engine.probes import BrokenCost
 from kvconform.engine.runner import Failure, run
 from kvconform.engine.scenario import Call, Scenario
@@ -61,6 +61,7 @@ class Candidate:
         if inspects:
             return Outcome(0, 0, {}, set(), None, lacks=lacking_members(self._backend, scenario.config))
         launched_before, ends = self._launches(), [0]
+        quicken_interpreter()
         interpreter_has_run()
         with self._journal.open("wb", buffering=0) as journal:
 

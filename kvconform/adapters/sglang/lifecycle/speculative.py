@@ -180,11 +180,13 @@ def _needs_a_branch(sglang: Installation) -> bool:
 
 
 def _on_the_triton_branch(sglang: Installation, function: Any, *arguments: Any) -> Any:
-    """The branch for Intel's GPUs is plain Triton, which the interpreter runs."""
+    """The branch for Intel's GPUs is plain Triton, which the interpreter runs. 0.5.14 has it for MUSA's."""
+    names = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
+    flag = "_is_musa" if "_is_musa" in names and "_is_xpu" not in names else "_is_xpu"
     with ExitStack() as stack:
         for module in _modules(sglang)[0]:
-            if "_is_xpu" in vars(module):
-                stack.enter_context(mock.patch.object(module, "_is_xpu", True))
+            if flag in vars(module):
+                stack.enter_context(mock.patch.object(module, flag, True))
         return function(*arguments)
 
 
