@@ -108,7 +108,8 @@ def main() -> None:
     stock, served = sglang.create(CONFIG), sglang.create(CONFIG)
     served.tree_cache = _served_tree(served.tree_cache, replace(load_backend("torch", "cpu"), profile=sglang.profile))
     schedulers = _Scheduler(stock), _Scheduler(served)
-    with without_interpreter(sglang):
+    as_on_a_cpu = patch.object(find("mem_cache.allocation"), "support_triton", lambda _: False, create=True)
+    with without_interpreter(sglang), as_on_a_cpu:
         for step in range(WARM_UP + STEPS):
             for scheduler in schedulers:
                 if step == WARM_UP:
