@@ -18,6 +18,7 @@ _HOMES = (
     "sglang.srt.mem_cache.allocation",
     "sglang.kernels.ops.speculative.cache_locs",
     "sglang.kernels.ops.speculative.eagle",
+    "sglang.srt.speculative.triton_ops.cache_locs",
     "sglang.srt.speculative.spec_utils",
     "sglang.srt.speculative.eagle_worker_common",
     "sglang.srt.speculative.eagle_info_v2",
