@@ -3,6 +3,8 @@
 `python -m kvconform.benchmarks.host_time` prints it. The driver's own time comes on top, and is not measured.
 """
 
+import json
+import sys
 import time
 import timeit
 from collections.abc import Callable
@@ -60,7 +62,14 @@ def _nothing(*arguments: Any) -> None:
     pass
 
 
+def main(as_json: bool) -> None:
+    measured = {name: host_seconds(name) for name in STORES}
+    if as_json:
+        print(json.dumps({name: seconds.ours for name, seconds in measured.items()}))
+        return
+    for name, (ours, with_tritons) in measured.items():
+        print(f"{name}: {ours * 1e6:.1f} µs, or {with_tritons * 1e6:.1f} µs with the Python of Triton's launcher")
+
+
 if __name__ == "__main__":
-    for each in STORES:
-        ours, with_tritons = host_seconds(each)
-        print(f"{each}: {ours * 1e6:.1f} µs, or {with_tritons * 1e6:.1f} µs with the Python of Triton's launcher")
+    main(as_json=sys.argv[1:] == ["--json"])

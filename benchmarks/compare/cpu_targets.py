@@ -1,5 +1,7 @@
 """The targets of the backend torch on one thread of a CPU, against SGLang."""
 
+import json
+import os
 import subprocess
 import sys
 import time
@@ -58,18 +60,20 @@ def targets(session: Session, lines: list[Line], replays: Iterable[Replay]) -> I
 
 
 def _host_times() -> Iterator[Target]:
+    """They need a process of their own, as Triton cannot compile once SGLang has set up its interpreter."""
     if find_spec("triton"):
-        from kvconform.benchmarks.host_time import STORES, host_seconds
-
-        for name in STORES:
-            seconds, most = host_seconds(name).ours, _HOST_SECONDS
+        for name, seconds in json.loads(_python("-m", "kvconform.benchmarks.host_time", "--json")).items():
             work = f"{name} on the backend triton, from the call to Triton's launcher"
-            yield Target(work, f"under {duration(most)}", duration(seconds), seconds < most)
+            yield Target(work, f"under {duration(_HOST_SECONDS)}", duration(seconds), seconds < _HOST_SECONDS)
 
 
 def _time_help() -> float:
-    start, above_package = time.perf_counter(), Path(kvconform.__file__).parents[1]
-    subprocess.run(
-        [sys.executable, "-m", "kvconform", "--help"], cwd=above_package, check=True, stdout=subprocess.DEVNULL
-    )
+    start = time.perf_counter()
+    _python("-m", "kvconform", "--help")
     return time.perf_counter() - start
+
+
+def _python(*arguments: str) -> bytes:
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    above_package = Path(kvconform.__file__).parents[1]
+    return subprocess.check_output([sys.executable, *arguments], cwd=above_package, env=environment)
