@@ -94,7 +94,6 @@ def test_compare_replays_a_file(kvconform, write_lines, monkeypatch):
 
 def test_targets_are_judged_by_the_figures(monkeypatch):
     monkeypatch.setattr(cpu_targets, "_time_help", lambda: 0.6)
-    monkeypatch.setattr(cpu_targets, "_host_times", tuple)
     figures = {
         "allocator.token/alloc-free": (1.0, 50.0, None, (12.0, 1.0)),
         "allocator.paged/alloc-free": (1.0, 9.9, None, (12.1, 1.0)),

@@ -52,7 +52,8 @@ def targets(session: Session, lines: list[Line], replays: Iterable[Replay]) -> I
         grown = {name: race.growth[at] for name, race in races.items() if race.growth}
         outcomes = {name: (times(x), x <= _MOST_BY_WORK) for name, x in grown.items()}
         yield all_of(f"{what} of every job at {GROWTH} times its size", f"at most {_MOST_BY_WORK}x", outcomes)
-    yield from _host_times()
+    if "pool.mha/store-decode" in races:
+        yield from _host_times()
     seconds = min(_time_help() for _ in range(3))
     yield Target(
         "`kvconform --help`, wall time", f"under {_HELP_SECONDS} s", duration(seconds), seconds < _HELP_SECONDS
