@@ -97,7 +97,7 @@ def test_targets_are_judged_by_the_figures(monkeypatch):
     figures = {
         "allocator.token/alloc-free": (1.0, 50.0, None, (12.0, 1.0)),
         "allocator.paged/alloc-free": (1.0, 9.9, None, (12.1, 1.0)),
-        "allocator.paged/extend": (1.0, "interpreted", None),
+        "pool.mha/store": (1.0, "interpreted", None),
         "cache.radix/match": (1.0, 0.9, None),
     }
     session = Session(TORCH, TORCH, 0, {name: Race(JOBS[name], *each) for name, each in figures.items()})

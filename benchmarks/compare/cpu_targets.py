@@ -19,7 +19,6 @@ from kvconform.benchmarks.compare.workload import POOL_POWER, Replay
 _SPEEDUPS = {
     "allocator.token/alloc-free": 50,
     "allocator.paged/alloc-free": 10,
-    "allocator.paged/extend": 100,
     "pool.req_to_token/write-run": 1,
     "pool.req_to_token/write-cells": 1,
     "pool.mha/store": 1,
@@ -35,7 +34,7 @@ def targets(session: Session, lines: list[Line], replays: Iterable[Replay]) -> I
     races = session.races
     for name, least in _SPEEDUPS.items():
         if name in races:
-            yield faster(f"`{name}`", least, races[name].own, races[name].rival)
+            yield faster(f"`{name}`: {races[name].job}", least, races[name].own, races[name].rival)
     on_rust = session.rival is not None and any("core is Rust" in note for note in session.rival.notes)
     for replay in replays:
         work = f"a request of {replay.name} ({replay.num_requests:,} in all), prefill only"

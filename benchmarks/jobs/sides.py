@@ -56,9 +56,10 @@ def _round_trip(backend: Backend, pools: tuple[PoolSpec, ...]) -> Trial:
         return [view[slots[source][::page].long() // page] for view, source, page in buffers]
 
     def restore() -> None:
-        for name in on_device:
+        for name in on_device if taken else ():  # The rounds of a plain copy are restored too, and take nothing.
             group.get_pool(name).free(taken[0][name])
             controller.allocators[name].free(taken[1][name])
+        taken.clear()
 
     num_bytes = sum(group.get_pool(entry.name).size_per_token * entry.host_size for entry in config.pool_entries())
     return Trial(call, content, restore, num_bytes=2 * num_bytes)

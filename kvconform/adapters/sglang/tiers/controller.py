@@ -112,8 +112,15 @@ def _host_pool_of_states(sglang: Installation, entry: PoolEntry, table: Any, lay
 
 
 def controller(
-    sglang: Installation, cls: Any, config: ControllerConfig, create: Callable[..., Any], store: PageStore, model: str
+    sglang: Installation,
+    cls: Any,
+    config: ControllerConfig,
+    create: Callable[..., Any],
+    store: PageStore | None = None,
+    model: str = "",
 ) -> Controller:
+    if store is None:
+        raise UnsupportedError("the adapter builds SGLang's controller only with a store")
     entries = config.pool_entries()
     io = sides.choose_io(sglang, entries, config.layout)
     if any(spec.kind not in ("mha", "mla", "mamba") for spec in config.pools):
