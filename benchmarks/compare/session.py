@@ -10,6 +10,8 @@ from kvconform.contract import Backend
 from kvconform.engine.errors import UnsupportedError
 
 GROWTH = 10
+_THROUGH_THE_ADAPTER = ("lifecycle", "speculative.", "workload/serve")
+"""The adapter builds SGLang's requests or batches in each call of these jobs, so their time is not SGLang's."""
 
 
 @dataclass
@@ -62,6 +64,8 @@ class Session:
     def _rival(self, job: Job, due: list[object]) -> Trial | str:
         if self.rival is None:
             return ""
+        if self.rival.name == "sglang" and job.id.startswith(_THROUGH_THE_ADAPTER):
+            return "needs the adapter"
         try:
             same_rules = self.rival.profile == self.backend.profile
             return job.checked(self.rival, due if same_rules else job.due(self.rival))

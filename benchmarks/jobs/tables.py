@@ -11,6 +11,7 @@ from kvconform.benchmarks.jobs.inputs import lengths, scattered_slots
 from kvconform.contract import Backend, ReqToTokenConfig
 from kvconform.contract.caches.requests import Req, ReqKv
 from kvconform.contract.pools.hybrid_table import HybridReqToTokenConfig
+from kvconform.engine.errors import UnsupportedError
 
 CONTEXT = 2048
 
@@ -31,6 +32,8 @@ def _admit(backend: Backend, size: int, hybrid: bool) -> Trial:
     sizes: dict[str, Any] = {"size": 4 * size, "max_context_len": 16}
     config = HybridReqToTokenConfig(**sizes, mamba_size=4 * size) if hybrid else ReqToTokenConfig(**sizes)
     table, reqs = real(create(backend, config)), [Req([0], kv=_Kv()) for _ in range(size)]
+    if hybrid and not hasattr(table, "free_mamba_cache"):
+        raise UnsupportedError("this SGLang frees a request's states outside its table")
 
     def call() -> list[int]:
         rows: list[int] = table.alloc(reqs)
