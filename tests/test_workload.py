@@ -26,10 +26,11 @@ THREE = [request(600, 3, 0, 1), request(1000, 0, 0, 2), request(700, 1, 3, 4)]
 
 
 def descending_pages(device):
-    def distinct_pages(*arguments):
-        return portable.KERNELS.distinct_pages(*arguments).flip(0)
+    def release(ring, slots, *rest):
+        """A ring of page size 1 is given whole pages, such as those of an evicted node."""
+        portable.KERNELS.release(ring, slots.flip(0) if ring.page_size == 1 else slots, *rest)
 
-    return assemble("descending", replace(portable.KERNELS, distinct_pages=distinct_pages), device, "hardware")
+    return assemble("descending", replace(portable.KERNELS, release=release), device, "hardware")
 
 
 def overwrites_a_neighbour(device):

@@ -17,6 +17,9 @@ from kvconform.optimized.allocators.base import Allocator
 from kvconform.optimized.allocators.late_copies import LateCopies
 from kvconform.optimized.kernels import Kernels
 
+_INTERCEPTS = ("_kvconform_taps", "free", "free_segment", "free_segments", "free_swa", "free_swa_segment", "free_full")
+"""An allocator has one of these as an attribute of its own once a watch taps it, or a caller replaces a free."""
+
 
 class CountingAllocator(Allocator):
     """An allocator that also takes pages by their firsts.
@@ -57,7 +60,12 @@ def takes_firsts(allocator: Any, kind: type = CountingAllocator) -> bool:
     It may not with `debug` on, as those make the checks, or with a port's subclass, which may have replaced them.
     """
     is_ours = type(allocator).__module__.startswith("kvconform.optimized.") and not allocator._debug
-    return is_ours and isinstance(allocator, kind)
+    return is_ours and isinstance(allocator, kind) and not is_intercepted(allocator)
+
+
+def is_intercepted(allocator: Any) -> bool:
+    """Says whether someone must see each of the contract's frees. That may begin after a cache was built."""
+    return not vars(allocator).keys().isdisjoint(_INTERCEPTS)
 
 
 class Held(list[Tensor]):

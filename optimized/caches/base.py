@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvconform.contract.caches.configs import CacheConfig
 from kvconform.contract.caches.requests import Req, ReqKv
-from kvconform.optimized.allocators.counted import takes_firsts
+from kvconform.optimized.allocators.counted import is_intercepted, takes_firsts
 from kvconform.optimized.allocators.late_copies import LateCopies
 from kvconform.optimized.allocators.swa import SwaAllocator
 from kvconform.optimized.caches.rows import free_own_segments
@@ -49,7 +49,7 @@ class Cache:
         self.token_to_kv_pool_allocator = allocator = token_to_kv_pool_allocator or create(config.allocator())
         self.req_to_token_pool = req_to_token_pool
         self._kernels, self._debug = kernels, config.debug
-        self._frees_firsts = (
+        self._fits_allocator = (
             takes_firsts(allocator)
             and allocator.page_size == self.page_size
             and isinstance(allocator, SwaAllocator) == self.supports_swa()
@@ -63,6 +63,10 @@ class Cache:
         self._checkpoints = config.has_checkpoints()
         self._no_slots = torch.empty(0, dtype=torch.int64, device=device)
         self.reset()
+
+    @property
+    def _frees_firsts(self) -> bool:
+        return self._fits_allocator and not is_intercepted(self.token_to_kv_pool_allocator)
 
     def reset(self) -> None:
         self._held: set[Lock] = set()
@@ -126,7 +130,7 @@ class Cache:
 
     def releasing(self) -> AbstractContextManager[None]:
         """Gives the context for the calls that end a request and free its row. In a group they share their launches."""
-        if not (self._batches_releases and self.token_to_kv_pool_allocator.is_grouping):
+        if not (self._batches_releases and self._frees_firsts and self.token_to_kv_pool_allocator.is_grouping):
             return nullcontext()
         self.req_to_token_pool.before_reuse.add(self._copies.flush)
         return self._copies.postponed()
